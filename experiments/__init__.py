@@ -1,0 +1,1 @@
+"""Shipped studies, one file each. `isoflop run NAME` runs one."""

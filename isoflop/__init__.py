@@ -1,0 +1,1 @@
+"""Compare ways of pre-training language models at equal compute."""

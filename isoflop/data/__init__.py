@@ -1,0 +1,1 @@
+"""Documents, tokenizers, the token store and batches. Nothing here imports JAX."""

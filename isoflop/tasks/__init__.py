@@ -1,0 +1,1 @@
+"""Downstream tasks: definitions, readers, scores and fine-tuning."""

@@ -1,0 +1,1 @@
+"""The one training step and loop, with optimisers, checkpoints and the FLOP count."""
