@@ -65,3 +65,8 @@ def read_manifest(study_folder: Path) -> Manifest:
         return Manifest(record["name"], record["convention"], tasks, cells)
     except (KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged. Run the study again to write it anew; finished runs are kept.") from error
+
+
+def format_flops(flops: float) -> str:
+    """Three figures, written as on the command line: 1e13, 2.5e16."""
+    return f"{flops:.3g}".replace("e+0", "e").replace("e+", "e")
