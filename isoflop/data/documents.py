@@ -1,0 +1,214 @@
+"""Reads a corpus as a stream of documents, from plain text, JSON Lines and Parquet."""
+
+import functools
+import gzip
+import itertools
+import json
+import logging
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from isoflop.errors import UserError
+from isoflop.files import digest, file_digest
+
+logger = logging.getLogger(__name__)
+
+Paths = Sequence[str | Path]
+Reader = Callable[[Path], Iterator[str]]
+
+TEXT_FIELD = "text"
+LONGEST_TEXT_DOCUMENT = 4_000_000  # characters; bounds memory, and is above all but the longest novels
+NOTES = {"readme", "license", "licence", "copying", "changelog", "citation"}
+
+
+def find_files(paths: Paths) -> list[Path]:
+    """The corpus's files, each once: the paths in the order given, and each folder's files sorted by name."""
+    files: dict[Path, Path] = {}
+    for path in (Path(path).expanduser() for path in paths):
+        if not path.exists():
+            raise UserError(f"The corpus path {path} does not exist.")
+        if not path.is_dir() and _reader(path) is None:
+            raise UserError(f"{path} is not in a format for corpora. {_FORMATS}")
+        for file in _folder_files(path) if path.is_dir() else [path]:
+            if files.setdefault(file.resolve(), file) is not file:
+                _warn_once(f"{file} is in the corpus twice, and is read once.")
+    if not files:
+        raise UserError(f"The corpus is empty: there are no files to read in {_names(paths)}. {_FORMATS}")
+    return list(files.values())
+
+
+def read_documents(paths: Paths) -> Iterator[str]:
+    """Every document that has text, with "\\n" line ends and no white space around it."""
+    found = False
+    for file in find_files(paths):
+        for document in read_file(file):
+            found = True
+            yield document
+    if not found:
+        raise UserError(f"The corpus is empty: there is no text in {_names(paths)}.")
+
+
+def read_file(path: Path) -> Iterator[str]:
+    """The documents of one of the files that `find_files` gives."""
+    reader = _reader(path)
+    assert reader is not None
+    empty = 0
+    try:
+        for text in reader(path):
+            if document := text.replace("\r\n", "\n").strip():
+                yield document
+            else:
+                empty += 1
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"{path} cannot be read: {error}. Is it damaged, or only partly copied?") from error
+    if empty:
+        _warn_once(f"{path}: skipped {empty:,} rows with no text.")
+
+
+def corpus_hash(paths: Paths) -> str:
+    """Identifies the files' bytes, order and formats, wherever they lie."""
+    try:
+        return digest([(_format(file), file_digest(file)) for file in find_files(paths)])
+    except OSError as error:
+        raise UserError(f"The corpus cannot be read: {error}.") from error
+
+
+def _folder_files(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") or path.name == "__MACOSX":
+            _warn_once(f"Skipped {path}: it is hidden.")
+        elif path.is_dir():
+            yield from _folder_files(path)
+        elif path.name.lower().split(".")[0] in NOTES:
+            _warn_once(f"Skipped {path}: it looks like a note about the corpus. Name it as a path to read it.")
+        elif not _format(path) or _reader(path) is None:
+            _warn_once(f"Skipped {path}: its suffix is not that of a corpus format.")
+        else:
+            yield path
+
+
+def _read_text(path: Path) -> Iterator[str]:
+    """Blank lines separate documents. Where none does, every line is a document."""
+    with _open_text(path) as file:
+        runs = (has_text for has_text, _ in itertools.groupby(file, _has_text) if has_text)
+        has_separators = len(list(itertools.islice(runs, 2))) == 2
+    with _open_text(path) as file:
+        if not has_separators:
+            yield from filter(_has_text, file)
+            return
+        for has_text, lines in itertools.groupby(file, _has_text):
+            if has_text:
+                yield from _join_lines(lines, path)
+
+
+def _has_text(line: str) -> bool:
+    return not line.isspace()
+
+
+def _join_lines(lines: Iterable[str], path: Path) -> Iterator[str]:
+    held: list[str] = []
+    size = 0
+    for line in lines:
+        if size > LONGEST_TEXT_DOCUMENT:
+            _warn_once(f"{path}: documents of over {LONGEST_TEXT_DOCUMENT:,} characters are cut at a line's end.")
+            yield "".join(held)
+            held, size = [], 0
+        held.append(line)
+        size += len(line)
+    yield "".join(held)
+
+
+def _read_json_lines(path: Path) -> Iterator[str]:
+    with _open_text(path) as file:
+        for number, line in enumerate(file, start=1):
+            if line.isspace():
+                continue
+            place = f"{path}, line {number}"
+            try:
+                record = json.loads(line)
+            except json.JSONDecodeError as error:
+                raise UserError(f"{place}: broken JSON ({error.msg}). Each line must be one whole object.") from error
+            if not isinstance(record, dict):
+                raise UserError(f'{place}: not a JSON object. Each line must be like {{"{TEXT_FIELD}": "..."}}.')
+            yield _as_text(record[_text_field(record, place)], place)
+
+
+def _read_parquet(path: Path) -> Iterator[str]:
+    import pyarrow.parquet  # slow to import, and most corpora do without it
+
+    try:
+        with gzip.open(path) if _is_gzip(path) else path.open("rb") as file:
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            field = _text_field(table.schema_arrow.names, str(path))
+            batches = table.iter_batches(batch_size=256, columns=[field])
+            values = (value for batch in batches for value in batch.column(0).to_pylist())
+            for number, value in enumerate(values, start=1):
+                yield _as_text(value, f"{path}, row {number}")
+    except pyarrow.ArrowException as error:
+        raise UserError(f"{path} cannot be read as Parquet: {error}") from error
+
+
+def _text_field(fields: Iterable[str], place: str) -> str:
+    if TEXT_FIELD in fields:
+        return TEXT_FIELD
+    for field in fields:
+        if field.strip().lower() == TEXT_FIELD:
+            return field
+    there = ", ".join(fields) or "none"
+    raise UserError(f"{place}: no '{TEXT_FIELD}' field. Its fields are: {there}. Rename the one that holds the text.")
+
+
+def _as_text(value: Any, place: str) -> str:
+    if value is None:
+        return ""
+    if not isinstance(value, str):
+        raise UserError(f"{place}: '{TEXT_FIELD}' must be a string, not {type(value).__name__}.")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:  # JSON can spell half an emoji, which no tokenizer takes
+        half = ascii(value[error.start])
+        raise UserError(f"{place}: the text holds {half}, which is half a character. Remove it.") from error
+    return value
+
+
+_READERS: dict[str, Reader] = {
+    "": _read_text,
+    ".txt": _read_text,
+    ".text": _read_text,
+    ".jsonl": _read_json_lines,
+    ".ndjson": _read_json_lines,
+    ".json": _read_json_lines,
+    ".parquet": _read_parquet,
+    ".pq": _read_parquet,
+}
+_FORMATS = "Use plain text (.txt), JSON Lines (.jsonl) or Parquet (.parquet), with or without .gz."
+
+
+def _is_gzip(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def _format(path: Path) -> str:
+    return (path.with_suffix("") if _is_gzip(path) else path).suffix.lower()
+
+
+def _reader(path: Path) -> Reader | None:
+    return _READERS.get(_format(path))
+
+
+def _open_text(path: Path) -> IO[str]:
+    return gzip.open(path, "rt", encoding="utf-8-sig") if _is_gzip(path) else path.open(encoding="utf-8-sig")
+
+
+def _names(paths: Paths) -> str:
+    return ", ".join(map(str, paths)) or "an empty list of paths"
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    """One command goes over a corpus several times, and each pass finds the same things."""
+    logger.warning(message)

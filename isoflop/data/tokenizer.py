@@ -1,0 +1,202 @@
+"""One tokenizer class for every vocabulary, on top of the `tokenizers` library."""
+
+import itertools
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from isoflop.data.locations import locate
+from isoflop.data.special_tokens import SpecialTokens
+from isoflop.data.tokenizer_families import sentinel
+from isoflop.data.tokenizer_files import PATTERNS, ROLES, read_tokenizer
+from isoflop.errors import UserError
+from isoflop.files import digest
+
+SUBFOLDER = "tokenizer"  # where a token store and a run keep theirs
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """One framed input."""
+
+    ids: list[int]
+    segments: list[int]
+    truncated: bool
+
+
+class Tokenizer:
+    """Text to ids and back. Get one from `load_tokenizer` or `train_tokenizer`."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
+        """`settings` is what tokenizer_config.json keeps: the token for each of `ROLES`, and any chat template."""
+        backend.no_padding()
+        backend.no_truncation()
+        self._backend = backend
+        self._settings = dict(settings)
+        self._roles = {role: backend.token_to_id(settings[role]) for role in ROLES if role in settings}
+
+    @cached_property
+    def size(self) -> int:
+        return max(self._backend.get_vocab().values()) + 1
+
+    @cached_property
+    def special(self) -> SpecialTokens:
+        roles = self._roles
+        end = roles.get("sep_token", roles.get("eos_token"))
+        assert end is not None
+        found = (self._backend.token_to_id(sentinel(number)) for number in itertools.count())
+        sentinels = tuple(itertools.takewhile(lambda index: index is not None, found))
+        marked = [index for index, token in self._backend.get_added_tokens_decoder().items() if token.special]
+        return SpecialTokens(
+            vocabulary_size=self.size,
+            pad=roles.get("pad_token", end),
+            start=roles.get("cls_token", roles.get("bos_token")),
+            end=end,
+            mask=roles.get("mask_token"),
+            sentinels=sentinels,
+            all=tuple(sorted({*marked, *sentinels, *roles.values()})),
+        )
+
+    @cached_property
+    def hash(self) -> str:
+        """Covers all that decides the ids, and nothing else."""
+        # Scores are float32 at heart, and the library's JSON reader can move the last digit of their float64 form.
+        description = json.loads(self._backend.to_str(), parse_float=lambda text: float(np.float32(text)))
+        parts = ("added_tokens", "normalizer", "pre_tokenizer", "model")
+        return digest([[description[part] for part in parts], self._templates, self._roles])
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Ids without framing. As in a corpus, "[MASK]" is just text."""
+        return [encoding.ids for encoding in self._plain.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def encode_with_offsets(self, texts: Sequence[str]) -> list[tokenizers.Encoding]:
+        """Like `encode`, but the result also knows which characters each token covers."""
+        return self._plain.encode_batch(list(texts), add_special_tokens=False)
+
+    def encode_inputs(
+        self, texts: Sequence[str], pairs: Sequence[str] | None = None, max_length: int | None = None
+    ) -> list[Encoded]:
+        """Framed ids, as from a Transformers tokenizer: "[MASK]" is the mask, and the longer text is cut first."""
+        inputs: list[Any] = list(texts if pairs is None else zip(texts, pairs, strict=True))
+        whole = self._backend.encode_batch_fast(inputs)
+        results = [Encoded(encoding.ids, encoding.type_ids, truncated=False) for encoding in whole]
+        if max_length is None:
+            return results
+        self.room(max_length, texts=1 if pairs is None else 2)
+        too_long = [row for row, result in enumerate(results) if len(result.ids) > max_length]
+        self._backend.enable_truncation(max_length)
+        try:
+            cut = self._backend.encode_batch_fast([inputs[row] for row in too_long])
+        finally:
+            self._backend.no_truncation()
+        for row, encoding in zip(too_long, cut, strict=True):
+            results[row] = Encoded(encoding.ids, encoding.type_ids, truncated=True)
+        return results
+
+    def encode_words(self, sentences: Sequence[Sequence[str]]) -> list[list[list[int]]]:
+        """Each word's pieces, as in running text. A word that has none, such as a control character, is unknown."""
+        spelled = [[(self.space if place else "") + word for place, word in enumerate(words)] for words in sentences]
+        distinct = list(set(itertools.chain.from_iterable(spelled)))
+        pieces = dict(zip(distinct, self.encode(distinct), strict=True))
+        unknown = [self._roles.get("unk_token", self.special.pad)]
+        return [[list(pieces[word] or unknown) for word in words] for words in spelled]
+
+    @cached_property
+    def space(self) -> str:
+        """What text that continues other text must start with: nothing, if the tokenizer supplies the space."""
+        word, twice = self.encode(["a", "a a"])
+        return "" if word + word == twice else " "
+
+    def frame(self, first: list[int], second: list[int] | None = None) -> tuple[list[int], list[int]]:
+        """The ids and segments of one or two texts in the tokenizer's template, such as [CLS] a [SEP] b [SEP]."""
+        texts = [first] if second is None else [first, second]
+        ids: list[int] = []
+        segments: list[int] = []
+        for text, token, segment in self._templates[len(texts) - 1]:
+            part = [token] if text is None else texts[text]
+            ids += part
+            segments += [segment] * len(part)
+        return ids, segments
+
+    def room(self, length: int, texts: int) -> int:
+        """How many of `length` positions the template leaves for one or two texts."""
+        framing = len(self._templates[texts - 1]) - texts
+        if length < framing + texts:
+            raise UserError(f"A length of {length} leaves no room for text. Use at least {framing + texts}.")
+        return length - framing
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """The vocabulary's spelling of each id; "" for the spare ids of a model with a padded table."""
+        return [self._backend.id_to_token(int(index)) or "" for index in ids]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of the ids, special tokens included."""
+        return self._backend.decode([int(index) for index in ids], skip_special_tokens=False)
+
+    @cached_property
+    def word_starts(self) -> np.ndarray:
+        """bool [size]: whether each id begins a word. Special tokens do."""
+        pieces = self.pieces(range(self.size))
+        if isinstance(self._backend.model, tokenizers.models.WordPiece):
+            continuation = self._backend.model.continuing_subword_prefix
+            starts = np.array([not piece.startswith(continuation) for piece in pieces])
+        else:
+            # Byte-level vocabularies spell space, line feed and tab as these letters.
+            spaces = ("▁",) if self._backend.token_to_id("▁") is not None else ("Ġ", "Ċ", "ĉ", " ")
+            starts = np.array([piece.startswith(spaces) for piece in pieces])
+        starts[list(self.special.all)] = True
+        return starts
+
+    def save(self, folder: str | Path, segments: bool = True) -> None:
+        """Writes files that `load_tokenizer` and Transformers read.
+
+        `segments=False` keeps Transformers from returning `token_type_ids`, for models that do not take them.
+        """
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        segments = segments and "cls_token" in self._roles and any(self.frame([0], [0])[1])
+        config = {
+            # Any other class would rebuild the pipeline in its own way, and ignore the one in tokenizer.json.
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_input_names": ["input_ids", *(["token_type_ids"] if segments else []), "attention_mask"],
+            **self._settings,
+        }
+        (folder / "tokenizer.json").write_text(self._backend.to_str(), encoding="utf-8")
+        (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+    @cached_property
+    def _templates(self) -> list[list[tuple[int | None, int, int]]]:
+        """For one text and for two, each slot's (text, or None for a fixed token; token; segment)."""
+        token = self._backend.id_to_token(self.special.end)  # the one text that is sure to be a single token
+        probes = [self._backend.encode(token), self._backend.encode(token, token)]
+        return [list(zip(probe.sequence_ids, probe.ids, probe.type_ids, strict=True)) for probe in probes]
+
+    @cached_property
+    def _plain(self) -> tokenizers.Tokenizer:
+        """A copy that never finds a special token in text."""
+        description = json.loads(self._backend.to_str())
+        if description["model"]["type"] == "Unigram":
+            # A unigram model matches its special pieces like any others. It never sees a space, so this hides them.
+            vocabulary = description["model"]["vocab"]
+            for token in description["added_tokens"]:
+                if token["special"] and token["id"] < len(vocabulary):
+                    vocabulary[token["id"]][0] = token["content"] = " " + token["content"]
+        plain = tokenizers.Tokenizer.from_str(json.dumps(description))
+        plain.encode_special_tokens = True
+        return plain
+
+
+def load_tokenizer(source: str | Path) -> Tokenizer:
+    """From a folder (of a tokenizer, model, token store or run), a vocabulary file, or a Hub name `org/name`."""
+    path = Path(source).expanduser()
+    if not path.is_file():
+        path = locate(source, PATTERNS)
+        if (path / SUBFOLDER).is_dir():
+            path /= SUBFOLDER
+    return Tokenizer(*read_tokenizer(path, name=str(source)))
