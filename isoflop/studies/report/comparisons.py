@@ -23,6 +23,11 @@ class Comparison:
             return None
         return self.first.arm if self.difference.mean > 0 else self.second.arm
 
+    def lead(self, arm: str) -> float:
+        """How far `arm` is ahead in this comparison; 0 if it takes no part."""
+        sign = (arm == self.first.arm) - (arm == self.second.arm)
+        return sign * self.difference.mean if self.difference else 0.0
+
     def rival(self, arm: str) -> str:
         return self.second.arm if arm == self.first.arm else self.first.arm
 
@@ -83,11 +88,11 @@ def _findings(tested: Sequence[Comparison]) -> str:
 
 
 def _outcome(comparisons: Sequence[Comparison]) -> str:
-    wins = Counter(comparison.winner for comparison in comparisons if comparison.winner)
-    if not wins:
+    winners = [comparison.winner for comparison in comparisons if comparison.winner]
+    if not winners:
         arms = dict.fromkeys(group.arm for pair in comparisons for group in (pair.first, pair.second))
         return f"no difference was shown between {_names(arms)}"
-    leader = max(wins, key=wins.__getitem__)
+    leader = max(winners, key=lambda arm: sum(pair.lead(arm) for pair in comparisons))
     own = [pair for pair in comparisons if leader in (pair.first.arm, pair.second.arm)]
     outcome = f"{_names([leader])} beats {_names(pair.rival(leader) for pair in own if pair.winner == leader)}"
     if level := [pair.rival(leader) for pair in own if pair.winner is None]:
@@ -98,12 +103,13 @@ def _outcome(comparisons: Sequence[Comparison]) -> str:
 def _evidence(comparison: Comparison) -> str:
     difference = comparison.difference
     assert difference is not None and difference.margin is not None
-    gap = -difference.mean if comparison.winner == comparison.second.arm else difference.mean
+    gap = comparison.lead(comparison.winner or comparison.first.arm)
     low, high = gap - difference.margin, gap + difference.margin
     evidence = f"{100 * gap:+.1f} points, 95% interval {100 * low:+.1f} to {100 * high:+.1f}, {difference.n} seeds"
-    if comparison.winner is None and not low <= 0 <= high:
-        evidence += f", but p = {comparison.adjusted_p:.2g} after Holm's correction"
-    return evidence
+    if comparison.winner:
+        return evidence
+    correction = "" if low <= 0 <= high else f", but p = {comparison.adjusted_p:.2g} after Holm's correction"
+    return f"{comparison.first.arm} − {comparison.second.arm} = {evidence}{correction}"
 
 
 def _caveat(results: Results) -> str:
@@ -118,7 +124,8 @@ def _caveat(results: Results) -> str:
 
 
 def _names(arms: Iterable[str], conjunction: str = "and") -> str:
-    return listing(("the control" if arm == CONTROL else arm for arm in arms), conjunction)
+    names = ["the control" if arm == CONTROL else arm for arm in arms]
+    return listing(names, conjunction) if len(names) <= 3 else plural(len(names), "arm")  # the table names them
 
 
 def listing(items: Iterable[str], conjunction: str = "and") -> str:

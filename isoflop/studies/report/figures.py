@@ -1,6 +1,7 @@
 """The report's figures, each saved as PNG and PDF."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from isoflop.studies.status import finite
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 MARKERS = "osD^vP"
 GREY = "#666666"
+BACKDROP = {"facecolor": "white", "linewidth": 0, "alpha": 0.8, "pad": 1}
 STYLE = {
     "text.parse_math": False,  # a name with dollar signs is a name
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
@@ -45,8 +47,9 @@ CAPTIONS = {
     "tasks": ("Each task against compute", "Drawn as the score is, for each task's main metric."),
     "loss": (
         "Pre-training loss",
-        "Lines are training and dots are validation, for every seed; a cross ends a diverged run. Each budget is a "
-        "run of its own. Losses of different objectives are not comparable, so each arm has its own panel.",
+        "Lines are training and dots are validation, for every seed; a cross ends a diverged run, whose loss is "
+        "capped at twice its first value. Each budget is a run of its own. "
+        "Losses of different objectives are not comparable, so each arm has its own panel.",
     ),
     "diagnostics": ("Diagnostics", "What each objective logs about itself, drawn as the loss is."),
 }
@@ -98,6 +101,7 @@ def _look(index: int) -> dict[str, Any]:
 def _legend(figure: Figure, entries: Sequence[tuple[str, dict[str, Any]]]) -> None:
     labels = [f" {label}" for label, _ in entries]  # matplotlib hides a label that starts with an underscore
     columns = max(1, min(len(labels), int(figure.get_figwidth() * 13 / (max(map(len, labels)) + 5))))
+    figure.set_figheight(figure.get_figheight() + 0.18 * ((len(labels) - 1) // columns))
     figure.legend([Line2D([], [], **look) for _, look in entries], labels, loc="outside upper center", ncols=columns)
 
 
@@ -109,7 +113,8 @@ def _score_figure(results: Results, task_sets: Sequence[Sequence[TaskEntry]]) ->
         _draw_scores(axes, results, tasks)
         label = f"{tasks[0].name} ({tasks[0].metric})" if len(tasks) == 1 else f"Mean score on {len(tasks)} tasks"
         (axes.set_ylabel if len(panels) == 1 else axes.set_title)(label)
-    (panels[0].set_xlabel if len(panels) == 1 else figure.supxlabel)("Pre-training FLOPs", fontsize=9)
+    only_budget = f": {format_flops(results.budgets[0])} for every arm" if len(results.budgets) == 1 else ""
+    (panels[0].set_xlabel if len(panels) == 1 else figure.supxlabel)(f"Pre-training FLOPs{only_budget}", fontsize=9)
     control = [("control", {"color": GREY, "linestyle": "--", "linewidth": 1})] if results.control else []
     _legend(figure, [(arm, _look(index)) for index, arm in enumerate(results.arms)] + control)
     return figure
@@ -117,16 +122,16 @@ def _score_figure(results: Results, task_sets: Sequence[Sequence[TaskEntry]]) ->
 
 def _draw_scores(axes: Axes, results: Results, tasks: Sequence[TaskEntry]) -> None:
     budgets, arms = results.budgets, results.arms
-    ratio = budgets[-1] / budgets[0]
-    edge = ratio**0.12 if len(budgets) > 1 else 2.0  # the factor left free on each side
+    edge = (budgets[-1] / budgets[0]) ** 0.12 if len(budgets) > 1 else 2.0  # the factor left free on each side
     axes.set(xscale="log", xlim=(budgets[0] / edge, budgets[-1] * edge))
-    ticks = budgets[:: math.ceil(len(budgets) / (8 if len(axes.figure.axes) == 1 else 3))]
+    stride = math.ceil(len(budgets) / (8 if len(axes.figure.axes) == 1 else 3))
+    ticks = budgets[::stride] if len(budgets) > 1 else []  # beside a lone tick, arms would seem to differ in compute
     axes.set_xticks(ticks, [format_flops(budget) for budget in ticks])
     axes.minorticks_off()
 
     control = list(results.control.scores(tasks).values()) if results.control else []
     if score := estimate(100 * value for value in control):
-        axes.axhline(score.mean, color=GREY, linestyle="--", linewidth=1)
+        axes.axhline(score.mean, color=GREY, linestyle="--", linewidth=1, zorder=1)
         axes.plot([budgets[0] / edge**0.85] * score.n, [100 * value for value in control], ".", color=GREY, ms=4)
         if score.margin is not None:
             axes.axhspan(score.mean - score.margin, score.mean + score.margin, color=GREY, alpha=0.13, linewidth=0)
@@ -134,7 +139,7 @@ def _draw_scores(axes: Axes, results: Results, tasks: Sequence[TaskEntry]) -> No
 
     for index, arm in enumerate(arms):
         look = _look(index)
-        shift = edge ** (0.7 * ((index + 0.5) / len(arms) - 0.5))
+        shift = edge ** ((index + 0.5) / len(arms) - 0.5)
         line = []
         for group in (group for group in results.pretrained if group.arm == arm):
             points = [100 * value for value in group.scores(tasks).values()]
@@ -142,7 +147,14 @@ def _draw_scores(axes: Axes, results: Results, tasks: Sequence[TaskEntry]) -> No
             line.append((position, score.mean if score else math.nan))  # a budget with no score breaks the line
             if score and score.margin is not None:
                 axes.errorbar(position, score.mean, score.margin, color=look["color"], capsize=2, linewidth=1)
-                axes.plot([position * edge**0.1] * score.n, points, ".", color=look["color"], alpha=0.55, ms=4, mew=0)
+                beside = position * edge ** (0.3 / (len(arms) + 1))
+                axes.plot([beside] * score.n, points, ".", color=look["color"], alpha=0.6, ms=5, mew=0)
+            if len(points) < len(group.cells):
+                note = {"color": look["color"], "fontsize": 7, "rotation": 90, "ha": "center", "va": "bottom"}
+                share = f"{len(points)} of {len(group.cells)} seeds"
+                axes.text(
+                    position, 0.02, share, transform=axes.get_xaxis_transform(), bbox=BACKDROP, zorder=1.5, **note
+                )
         axes.plot(*zip(*line, strict=True), linewidth=1.5, **look)
 
 
@@ -157,15 +169,13 @@ def _curve_figure(results: Results, series: Sequence[tuple[str, str]]) -> Figure
     for axes, (arm, name) in zip(panels, sorted(series, key=lambda pair: results.arms.index(pair[0])), strict=True):
         for cell in (cell for cell in results.cells if cell.cell.arm == arm):
             colour, training = colours[cell.cell.budget], _series(cell.curve, name)
+            if cell.state == "diverged" and name.endswith("loss") and training.size:
+                training[1] = np.minimum(training[1], 2 * abs(training[1, 0]))  # or it would flatten the other runs
             axes.plot(*training, color=colour, linewidth=0.8, alpha=0.6)
             axes.plot(*_series(cell.curve, f"validation_{name}"), "o", color=colour, markersize=2.5)
             if cell.state == "diverged":
                 axes.plot(*training[:, -1:], "x", color=COLOURS[1], markersize=7, markeredgewidth=2)
-        if name.endswith("loss") and axes.dataLim.y1 > 50 * axes.dataLim.y0 > 0:
-            axes.set_yscale("log")  # or one exploding run would flatten the rest
-            axes.yaxis.set_major_formatter("{x:g}")
-            axes.minorticks_off()
-        axes.set_title(f"{arm}: {name}")
+        axes.set_title(textwrap.fill(f"{arm}: {name}", 28))
         axes.set_xlim(left=0)
         axes.xaxis.set_major_locator(MaxNLocator(3))
         axes.xaxis.set_major_formatter(lambda flops, _: format_flops(flops))

@@ -19,6 +19,8 @@ from rich.text import Text
 
 from isoflop.studies.report.document import Document, Picture, Table
 
+# The widest tables, in characters, that a web page and a printed page hold.
+PAGE_WIDTH, PAPER_WIDTH = 110, 88
 # An underscore inside a word is not markup, and reads better left alone.
 MARKDOWN_SPECIALS = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
 LATEX_ESCAPES = str.maketrans(
@@ -41,9 +43,10 @@ def terminal(document: Document, width: int) -> Iterator[RenderableType]:
 
 
 def _split(table: Table, width: int) -> Iterator[Table]:
-    """Cuts a wide table into several that fit, each with the row labels, where rich would wrap every number."""
+    """Cuts a wide table into several that fit, each with the row labels."""
     lines = [table.header, *table.rows]
-    widths = [max(map(cell_len, column)) + 2 for column in zip(*lines, strict=True)]
+    # A long name wraps or overflows, rather than leave one value beside it in each part.
+    widths = [min(max(map(cell_len, column)) + 2, width // 3) for column in zip(*lines, strict=True)]
     labels = list(range(table.labels))
     parts = [labels.copy()]
     for column in range(table.labels, len(widths)):
@@ -72,7 +75,7 @@ def markdown(document: Document, image_address: Callable[[str], str] = str) -> s
         if isinstance(section, Picture):
             body = f"![{section.title}]({image_address(section.file)})"
         else:
-            body = _markdown_table(section)
+            body = "\n\n".join(map(_markdown_table, _split(section, PAGE_WIDTH)))
         parts += [f"## {section.title}", body, _escape_markdown(section.caption)]
     return "\n\n".join(parts) + "\n"
 
@@ -102,12 +105,15 @@ def html_page(document: Document, folder: Path) -> str:
 
 
 def latex(table: Table) -> str:
-    header, *rows = (" & ".join(map(_escape_latex, line)) + r" \\" for line in [table.header, *table.rows])
-    columns = "l" * table.labels + "r" * (len(table.header) - table.labels)
     lines = [r"% For \input in a document that has \usepackage{booktabs}.", r"\begin{table}", r"\centering\small"]
-    lines += [r"\setlength{\tabcolsep}{3pt}", rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule"]
-    lines += [*rows, r"\bottomrule", r"\end{tabular}", rf"\caption{{{_escape_latex(table.caption)}}}", r"\end{table}"]
-    return "\n".join(lines) + "\n"
+    lines += [r"\setlength{\tabcolsep}{3pt}", "\n\\par\\medskip\n".join(map(_tabular, _split(table, PAPER_WIDTH)))]
+    return "\n".join([*lines, rf"\caption{{{_escape_latex(table.caption)}}}", r"\end{table}", ""])
+
+
+def _tabular(table: Table) -> str:
+    header, *rows = (" & ".join(map(_escape_latex, line)) + r" \\" for line in [table.header, *table.rows])
+    begin = rf"\begin{{tabular}}{{{'l' * table.labels}{'r' * (len(table.header) - table.labels)}}}"
+    return "\n".join([begin, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"])
 
 
 def _escape_latex(text: str) -> str:

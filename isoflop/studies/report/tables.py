@@ -24,9 +24,10 @@ def task_table(results: Results) -> Table:
             own_seeds = f" (n={len(values)})" if len(values) != len(scores) else ""
             row.append(_points(fmean(values)) + own_seeds if values else MISSING)
         rows.append(row)
-    metrics = listing(f"{task.name} ({task.metric})" for task in tasks) or "no tasks"
+    names = {task.metric: listing(other.name for other in tasks if other.metric == task.metric) for task in tasks}
+    metrics = "; ".join(f"{metric} for {names[metric]}" for metric in names) or "no tasks"
     caption = (
-        f"Dev-set points. The score is the mean over {metrics}, ± the half-width of its 95% t interval over n "
+        f"Dev-set points ({metrics}). The score is their mean, ± the half-width of its 95% t interval over n "
         f"pre-training seeds. FLOPs are for pre-training alone ({results.manifest.convention} convention)."
     )
     return Table("Scores", caption, ["Arm", "FLOPs", "n", "Score", *(task.name for task in tasks)], rows)
@@ -111,12 +112,11 @@ def compute_table(results: Results) -> Table:
 
 
 def shortfall_table(results: Results) -> Table:
-    states = Counter(results.shortfalls())
     by_cell: dict[tuple[str, float, int], Counter[tuple[str | None, str]]] = {}
-    for (cell, task, state), count in states.items():
+    for cell, task, state in results.shortfalls():
         # Thirty pending fine-tunes are one fact, but a failed one is worth its task's name.
         stage = None if task is None else f"{task} fine-tune" if state in ("diverged", "unscored") else "fine-tune"
-        by_cell.setdefault((cell.arm, cell.budget, cell.seed), Counter())[stage, state] += count
+        by_cell.setdefault((cell.arm, cell.budget, cell.seed), Counter())[stage, state] += 1
     rows = [
         [arm, format_flops(budget), str(seed), plural(count, stage) if stage else "pre-training", state]
         for (arm, budget, seed), stages in by_cell.items()
@@ -161,4 +161,4 @@ def _count(value: float) -> str:
 
 
 def _hours(value: float) -> str:
-    return _count(value) if value >= 100 else f"{value:.3g}"
+    return f"{value:,.1f}" if value >= 10 else f"{value:.4f}"
