@@ -1,6 +1,8 @@
 """The nine GLUE tasks, from the official TSV folders or the Hub, and other tasks laid out like them."""
 
+import logging
 import re
+from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,6 +12,8 @@ from isoflop.tasks.task import Kind, Task
 from isoflop.tasks.tsv import find_header, read_rows
 
 HUB_DATASET = "nyu-mll/glue"
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,7 @@ def read_tsv_task(folder: Path, name: str) -> Task:
     }
     indices = _indices(layout.labels)
     if not official and layout.labels and not indices.keys() >= set(label_texts(train)):
-        layout = Layout(layout.columns, label_texts(train), dev_splits=layout.dev_splits)  # the user's own classes
+        layout = Layout(layout.columns, _own_classes(train), dev_splits=layout.dev_splits)
         indices = {label: index for index, label in enumerate(layout.labels)}
     return _task(glue_name(name) if official else name, layout, indices, train, dev)
 
@@ -105,10 +109,23 @@ def _layout_from_header(path: Path) -> Layout:
             # RTE and WNLI share a header but give 0 and 1 opposite meanings, so such labels stay as they are written.
             return replace(layout, labels=("0", "1")) if layout is GLUE["rte"] else layout
     raise UserError(
-        f"{path} has no header that isoflop knows. Its first line must name tab-separated columns: 'sentence' and "
-        "'label', 'sentence1', 'sentence2' and 'label' or 'score', or those of a GLUE task. "
+        f"{path} has no header that isoflop knows. Its first line must name unquoted, tab-separated columns: "
+        "'sentence' and 'label'; 'sentence1', 'sentence2' and 'label' or 'score'; or those of a GLUE task. "
         "CoLA, which has no header, needs a folder called CoLA; files of tagged words need names that end in .conll."
     )
+
+
+def _own_classes(train: list[Row]) -> tuple[str, ...]:
+    """The labels of the training file. Nothing else lists them, so a slip must not pass for a class."""
+    labels = [row.labels[0] for row in train]
+    words = [label for label in labels if not re.fullmatch("-?[0-9]+", label.text)]
+    if 0 < len(words) < len(labels) / 2:
+        raise words[0].error("is not a whole number, as most others are. Correct it, or remove the row.")
+    counts = Counter(label.text for label in labels)
+    for label in labels:
+        if counts[label.text] == 1:
+            logger.warning("%s", label.error("occurs only once, and becomes a class of its own. Is it a slip?"))
+    return label_texts(train)
 
 
 def _indices(labels: tuple[str, ...]) -> dict[str, int]:

@@ -33,7 +33,7 @@ def read_rows(path: Path, columns: tuple[str, ...], implied_header: tuple[str, .
         if not cells or number == header_number:
             continue
         if not header:
-            raise UserError(f"{path}, line {number}: expected a header with the tab-separated columns {columns}.")
+            raise UserError(f"{path}, line {number}: expected a header with the unquoted, tab-separated {columns}.")
         if number < header_number:
             logger.warning("%s, line %d is above the header, and is taken for a title.", path, number)
             continue
@@ -47,11 +47,14 @@ def read_rows(path: Path, columns: tuple[str, ...], implied_header: tuple[str, .
         elif label.lower() == columns[-1]:
             problem = "repeats the header. Remove it"
         else:
-            rows.append(Row(tuple(texts), (Label(label, path, number),)))
+            rows.append(Row(tuple(texts), (Label(label.removesuffix(".0"), path, number),)))  # pandas writes 1 as 1.0
             continue
-        raise UserError(f"{path}, line {number}: the row {problem}.")
+        raise UserError(f"{path}, line {number}: the row {problem}. It begins {line.rstrip()[:40]!r}.")
     if not rows:
         raise UserError(f"{path} has no rows. Every split needs at least one.")
+    for position, column in enumerate(columns[:-1]):
+        if not any(row.inputs[position] for row in rows):
+            raise UserError(f"{path}: the column '{column}' is empty in every row. Fill it in.")
     return rows
 
 
