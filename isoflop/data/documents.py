@@ -2,9 +2,11 @@
 
 import functools
 import gzip
+import io
 import itertools
 import json
 import logging
+import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -35,7 +37,7 @@ def find_files(paths: Paths) -> list[Path]:
             if files.setdefault(file.resolve(), file) is not file:
                 _warn_once(f"{file} is in the corpus twice, and is read once.")
     if not files:
-        raise UserError(f"The corpus is empty: there are no files to read in {_names(paths)}. {_FORMATS}")
+        raise empty_corpus(paths)
     return list(files.values())
 
 
@@ -47,7 +49,7 @@ def read_documents(paths: Paths) -> Iterator[str]:
             found = True
             yield document
     if not found:
-        raise UserError(f"The corpus is empty: there is no text in {_names(paths)}.")
+        raise empty_corpus(paths)
 
 
 def read_file(path: Path) -> Iterator[str]:
@@ -62,7 +64,7 @@ def read_file(path: Path) -> Iterator[str]:
             else:
                 empty += 1
     except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
+        raise UserError(f"{_undecodable_place(path)}: not UTF-8 text. Save the file as UTF-8.") from error
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"{path} cannot be read: {error}. Is it damaged, or only partly copied?") from error
     if empty:
@@ -75,6 +77,11 @@ def corpus_hash(paths: Paths) -> str:
         return digest([(_format(file), file_digest(file)) for file in find_files(paths)])
     except OSError as error:
         raise UserError(f"The corpus cannot be read: {error}.") from error
+
+
+def empty_corpus(paths: Paths) -> UserError:
+    names = ", ".join(map(str, paths)) or "an empty list of paths"
+    return UserError(f"The corpus is empty: there is no text in {names}. {_FORMATS}")
 
 
 def _folder_files(folder: Path) -> Iterator[Path]:
@@ -141,7 +148,7 @@ def _read_parquet(path: Path) -> Iterator[str]:
     import pyarrow.parquet  # slow to import, and most corpora do without it
 
     try:
-        with gzip.open(path) if _is_gzip(path) else path.open("rb") as file:
+        with _open_bytes(path) as file:
             table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             field = _text_field(table.schema_arrow.names, str(path))
             batches = table.iter_batches(batch_size=256, columns=[field])
@@ -200,12 +207,19 @@ def _reader(path: Path) -> Reader | None:
     return _READERS.get(_format(path))
 
 
-def _open_text(path: Path) -> IO[str]:
-    return gzip.open(path, "rt", encoding="utf-8-sig") if _is_gzip(path) else path.open(encoding="utf-8-sig")
+def _open_bytes(path: Path) -> Any:
+    return gzip.open(path) if _is_gzip(path) else path.open("rb")
 
 
-def _names(paths: Paths) -> str:
-    return ", ".join(map(str, paths)) or "an empty list of paths"
+def _open_text(path: Path, errors: str = "strict") -> IO[str]:
+    return io.TextIOWrapper(_open_bytes(path), encoding="utf-8-sig", errors=errors)
+
+
+def _undecodable_place(path: Path) -> str:
+    """Text is decoded in blocks, so the error itself does not know its line."""
+    with _open_text(path, errors="surrogateescape") as file:
+        numbers = (number for number, line in enumerate(file, start=1) if re.search("[\udc80-\udcff]", line))
+        return f"{path}, line {next(numbers, 1)}"
 
 
 @functools.cache

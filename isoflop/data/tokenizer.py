@@ -14,7 +14,7 @@ import tokenizers
 from isoflop.data.locations import locate
 from isoflop.data.special_tokens import SpecialTokens
 from isoflop.data.tokenizer_families import sentinel
-from isoflop.data.tokenizer_files import PATTERNS, ROLES, read_tokenizer
+from isoflop.data.tokenizer_files import PATTERNS, ROLES, from_description, read_tokenizer
 from isoflop.errors import UserError
 from isoflop.files import digest
 
@@ -34,12 +34,13 @@ class Tokenizer:
     """Text to ids and back. Get one from `load_tokenizer` or `train_tokenizer`."""
 
     def __init__(self, backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
-        """`settings` is what tokenizer_config.json keeps: the token for each of `ROLES`, and any chat template."""
+        """`settings` is what tokenizer_config.json keeps: the token for each of `ROLES`, any chat template, ..."""
         backend.no_padding()
         backend.no_truncation()
         self._backend = backend
         self._settings = dict(settings)
-        self._roles = {role: backend.token_to_id(settings[role]) for role in ROLES if role in settings}
+        self._added = {token.content: index for index, token in backend.get_added_tokens_decoder().items()}
+        self._roles: dict[str, int] = {role: self._added[settings[role]] for role in ROLES if role in settings}
 
     @cached_property
     def size(self) -> int:
@@ -50,8 +51,8 @@ class Tokenizer:
         roles = self._roles
         end = roles.get("sep_token", roles.get("eos_token"))
         assert end is not None
-        found = (self._backend.token_to_id(sentinel(number)) for number in itertools.count())
-        sentinels = tuple(itertools.takewhile(lambda index: index is not None, found))
+        names = itertools.takewhile(self._added.__contains__, map(sentinel, itertools.count()))
+        sentinels = tuple(self._added[name] for name in names)
         marked = [index for index, token in self._backend.get_added_tokens_decoder().items() if token.special]
         return SpecialTokens(
             vocabulary_size=self.size,
@@ -66,8 +67,7 @@ class Tokenizer:
     @cached_property
     def hash(self) -> str:
         """Covers all that decides the ids, and nothing else."""
-        # Scores are float32 at heart, and the library's JSON reader can move the last digit of their float64 form.
-        description = json.loads(self._backend.to_str(), parse_float=lambda text: float(np.float32(text)))
+        description = json.loads(self._backend.to_str())
         parts = ("added_tokens", "normalizer", "pre_tokenizer", "model")
         return digest([[description[part] for part in parts], self._templates, self._roles])
 
@@ -162,7 +162,7 @@ class Tokenizer:
         folder.mkdir(parents=True, exist_ok=True)
         segments = segments and "cls_token" in self._roles and any(self.frame([0], [0])[1])
         config = {
-            # Any other class would rebuild the pipeline in its own way, and ignore the one in tokenizer.json.
+            # Unless a class is named, Transformers takes the model's, which ignores the steps in tokenizer.json.
             "tokenizer_class": "PreTrainedTokenizerFast",
             "model_input_names": ["input_ids", *(["token_type_ids"] if segments else []), "attention_mask"],
             **self._settings,
@@ -187,7 +187,7 @@ class Tokenizer:
             for token in description["added_tokens"]:
                 if token["special"] and token["id"] < len(vocabulary):
                     vocabulary[token["id"]][0] = token["content"] = " " + token["content"]
-        plain = tokenizers.Tokenizer.from_str(json.dumps(description))
+        plain = from_description(description)
         plain.encode_special_tokens = True
         return plain
 

@@ -11,10 +11,20 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers, processors
 
 Settings = Mapping[str, Any]  # tokenizer_config.json, and SentencePiece's normalisation table as "character_map"
+STEP_SETTINGS = (
+    "do_lower_case",
+    "strip_accents",
+    "keep_accents",
+    "tokenize_chinese_chars",
+    "add_prefix_space",
+    "legacy",
+    "extra_ids",
+)
 
 
 @dataclass(frozen=True)
 class Family:
+    name: str  # of the class in Transformers
     model: str  # the kind of vocabulary it takes
     tokens: Mapping[str, str]  # its special tokens, unless the settings name others
     assemble: Callable[[Tokenizer, Settings], None]
@@ -129,12 +139,12 @@ GPT2_TOKENS = _tokens(unk="<|endoftext|>", bos="<|endoftext|>", eos="<|endoftext
 
 # Keyed by the class's name in lower case and without "Tokenizer", which is also the model type that defaults to it.
 FAMILIES = {
-    "bert": Family("WordPiece", BERT_TOKENS, _bert),
-    "albert": Family("Unigram", ALBERT_TOKENS, _albert),
-    "t5": Family("Unigram", _tokens(pad="<pad>", unk="<unk>", eos="</s>"), _t5),
-    "xlmroberta": Family("Unigram", ROBERTA_TOKENS, _xlm_roberta),
-    "roberta": Family("BPE", ROBERTA_TOKENS, _roberta),
-    "gpt2": Family("BPE", GPT2_TOKENS, _gpt2),
-    "llama": Family("BPE", _tokens(unk="<unk>", bos="<s>", eos="</s>"), _llama),
+    "bert": Family("BertTokenizer", "WordPiece", BERT_TOKENS, _bert),
+    "albert": Family("AlbertTokenizer", "Unigram", ALBERT_TOKENS, _albert),
+    "t5": Family("T5Tokenizer", "Unigram", _tokens(pad="<pad>", unk="<unk>", eos="</s>"), _t5),
+    "xlmroberta": Family("XLMRobertaTokenizer", "Unigram", ROBERTA_TOKENS, _xlm_roberta),
+    "roberta": Family("RobertaTokenizer", "BPE", ROBERTA_TOKENS, _roberta),
+    "gpt2": Family("GPT2Tokenizer", "BPE", GPT2_TOKENS, _gpt2),
+    "llama": Family("LlamaTokenizer", "BPE", _tokens(unk="<unk>", bos="<s>", eos="</s>"), _llama),
 }
 ALIASES = {"distilbert": "bert", "electra": "bert", "mt5": "t5", "bart": "roberta"}

@@ -10,7 +10,15 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, models
 
 from isoflop.data.sentencepiece_models import SentencePieceModel, build_model
-from isoflop.data.tokenizer_families import ALIASES, BERT_TOKENS, FAMILIES, GPT2_TOKENS, ROBERTA_TOKENS, sentinel
+from isoflop.data.tokenizer_families import (
+    ALIASES,
+    BERT_TOKENS,
+    FAMILIES,
+    GPT2_TOKENS,
+    ROBERTA_TOKENS,
+    STEP_SETTINGS,
+    sentinel,
+)
 from isoflop.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -59,6 +67,17 @@ def read_tokenizer(path: Path, name: str) -> tuple[Tokenizer, Settings]:
         raise UserError(f"{file}, or a settings file beside it, is damaged or not a tokenizer: {error}") from error
 
 
+def from_description(description: Settings) -> Tokenizer:
+    """Builds what a tokenizer.json describes."""
+    backend = Tokenizer.from_str(json.dumps(description))
+    if isinstance(backend.model, models.Unigram):
+        # The library's JSON reader can move a score's last digit, and then ties ("a" "aa", or "aa" "a") fall otherwise.
+        model = description["model"]
+        pieces = [(piece, score) for piece, score in model["vocab"]]
+        backend.model = models.Unigram(pieces, model["unk_id"], model.get("byte_fallback", False))
+    return backend
+
+
 def _read(file: Path) -> tuple[Tokenizer, Settings]:
     settings = _read_settings(file.parent)
     family = _declared_family(settings)
@@ -81,9 +100,11 @@ def _read(file: Path) -> tuple[Tokenizer, Settings]:
     roles = {role: _content(settings[role]) for role in ROLES if role in settings}
     if "sep_token" not in roles and "eos_token" not in roles:
         raise Unsupported("no tokenizer_config.json names its `eos_token` or `sep_token`")
+    kept = {key: settings[key] for key in (*STEP_SETTINGS, "chat_template", "model_max_length") if key in settings}
     if family:
         FAMILIES[family].assemble(backend, settings | roles)
-    return backend, roles | {key: settings[key] for key in ("chat_template", "model_max_length") if key in settings}
+        kept["tokenizer_class"] = FAMILIES[family].name
+    return backend, roles | kept
 
 
 def _read_settings(folder: Path) -> Settings:
@@ -100,11 +121,16 @@ def _read_settings(folder: Path) -> Settings:
     return {key: value for key, value in settings.items() if value is not None}
 
 
+def _is_bare(settings: Settings) -> bool:
+    """Transformers cannot load such files at all, so its defaults need not be followed."""
+    return "model_type" not in settings and "tokenizer_class" not in settings
+
+
 def _declared_family(settings: Settings) -> str | None:
     """A key of FAMILIES, or None where the vocabulary file alone decides."""
     if "auto_map" in settings:
         raise Unsupported("it needs code from its repository, which isoflop never runs")
-    declared = settings.get("tokenizer_class", settings.get("model_type", AS_WRITTEN[0]))
+    declared = settings.get("tokenizer_class") or settings.get("model_type") or AS_WRITTEN[0]
     family = re.sub(r"Tokenizer(Fast)?$|-", "", declared).lower()
     family = ALIASES.get(family, family)
     if family not in (*FAMILIES, *AS_WRITTEN):
@@ -114,7 +140,7 @@ def _declared_family(settings: Settings) -> str | None:
 
 def _read_description(file: Path, settings: Settings, family: str | None) -> tuple[Tokenizer, str | None]:
     text = file.read_text(encoding="utf-8-sig")
-    backend = Tokenizer.from_str(text)
+    backend = from_description(json.loads(text))
     if table := re.search(r'"precompiled_charsmap":\s*("[^"]*")', text):
         settings["character_map"] = base64.b64decode(json.loads(table[1]))
     if family == "llama" and backend.token_to_id("Ġ") is not None and backend.token_to_id("▁") is None:
@@ -128,7 +154,7 @@ def _read_word_list(file: Path, settings: Settings) -> Tokenizer:
     if unknown not in pieces:
         raise ValueError(f"a WordPiece vocabulary has one piece on each line, and {unknown} among them")
     is_cased = any(re.fullmatch("[A-Z][a-z]+", piece) for piece in pieces)
-    if "model_type" not in settings and "tokenizer_class" not in settings:
+    if _is_bare(settings):
         settings.setdefault("do_lower_case", not is_cased)
     elif is_cased and "do_lower_case" not in settings:
         logger.warning(f"{file} is cased, but text is lower-cased as in Transformers: `do_lower_case` is not set.")
@@ -147,10 +173,14 @@ def _read_sentencepiece(file: Path, settings: Settings, family: str | None) -> t
         pieces = [*pieces, *((token, 0.0) for token in sentinels)]
         special = [*special, *sentinels]
     elif family == "llama":
-        settings.setdefault("add_bos_token", "tokenizer_class" not in settings and "model_type" not in settings)
+        settings.setdefault("add_bos_token", _is_bare(settings))
+    if model.kind not in ("Unigram", "BPE"):
+        raise Unsupported(f"it is a {model.kind} model")
     settings["character_map"] = model.character_map
     backend = Tokenizer(build_model(model.kind, pieces, "<unk>", special, byte_fallback=family == "llama"))
     backend.add_special_tokens(special)
+    if family == "llama":
+        backend.add_tokens([AddedToken(piece, normalized=False) for piece in model.user_defined])
     return backend, family
 
 

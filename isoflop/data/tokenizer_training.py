@@ -1,17 +1,19 @@
 """Trains WordPiece, BPE and unigram tokenizers. The same corpus always gives the same tokenizer."""
 
 import io
+import itertools
 import logging
 import random
 import re
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import sentencepiece
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
-from isoflop.data.documents import Paths, find_files, read_documents, read_file
+from isoflop.data.documents import Paths, empty_corpus, find_files, read_file
 from isoflop.data.sentencepiece_models import SentencePieceModel, build_model
 from isoflop.data.sentences import passages
 from isoflop.data.tokenizer import Tokenizer
@@ -30,6 +32,8 @@ logger = logging.getLogger(__name__)
 KINDS = ("wordpiece", "bpe", "unigram")
 SMALLEST_SIZE = 32
 SENTINELS = 100
+ALPHABET_SHARE = 0.75  # the most of a vocabulary that goes to single characters
+COVERAGE_LIMITS = (0.98, 0.9995)  # SentencePiece's least and its default
 BYTE_FALLBACK_SIZE = 2_048  # from here on, a vocabulary can spare 256 ids so that no text is unknown
 SAMPLE_PER_PIECE = 1_500  # characters
 SAMPLE_LIMITS = (2_000_000, 100_000_000)
@@ -84,7 +88,9 @@ def _sample(paths: Paths, characters: int) -> list[str]:
             if read > max(READ_LIMIT // len(files), characters):
                 logger.info(f"Sampling from the first {read:,} characters of {file}")
                 break
-    return [text for _, text in kept] or list(read_documents(paths))  # which explains an empty corpus
+    if not kept:
+        raise empty_corpus(paths)
+    return [text for _, text in kept]
 
 
 def _train_wordpiece(sample: list[str], size: int, special: list[str], lowercase: bool) -> tokenizers.Tokenizer:
@@ -97,7 +103,7 @@ def _train_wordpiece(sample: list[str], size: int, special: list[str], lowercase
 
     # The trainer breaks ties by id, and numbers characters in the order of a hash table. Giving it every
     # one-character piece up front, as if special, is what makes it repeatable.
-    letters = _alphabet(sample, backend, room=(size - len(special)) * 3 // 4)
+    letters = _alphabet(sample, backend, room=int((size - len(special)) * ALPHABET_SHARE))
     alphabet = [piece for piece in letters if len(piece) == 1]
     trainer = trainers.WordPieceTrainer(
         vocab_size=size,
@@ -114,15 +120,12 @@ def _train_wordpiece(sample: list[str], size: int, special: list[str], lowercase
 
 def _alphabet(sample: list[str], backend: tokenizers.Tokenizer, room: int) -> list[str]:
     """The one-character pieces ("a", "##a") of the commonest characters, as many as fit in `room`."""
-    counts: Counter[str] = Counter()
-    for passage in sample:
-        counts.update(passage)
 
     def words(text: str) -> list[str]:
         return [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(backend.normalizer.normalize_str(text))]
 
     pieces: dict[str, None] = {}
-    for raw, _ in counts.most_common():
+    for raw, _ in _character_counts(sample):
         for character in "".join(words(raw)):
             stands_alone = len(words(character * 2)) == 2  # punctuation and Chinese characters
             pieces |= dict.fromkeys([character] if stands_alone else [character, f"##{character}"])
@@ -132,6 +135,11 @@ def _alphabet(sample: list[str], backend: tokenizers.Tokenizer, room: int) -> li
     return list(pieces)
 
 
+def _character_counts(sample: list[str]) -> list[tuple[str, int]]:
+    """Commonest first."""
+    return Counter(itertools.chain.from_iterable(sample)).most_common()
+
+
 def _train_sentencepiece(
     sample: list[str], kind: str, size: int, special: list[str], lowercase: bool
 ) -> tokenizers.Tokenizer:
@@ -139,15 +147,20 @@ def _train_sentencepiece(
     steps = [normalizers.NFKC(), *([normalizers.Lowercase()] if lowercase else [])]
     normalize = normalizers.Sequence(steps).normalize_str
     byte_fallback = size >= BYTE_FALLBACK_SIZE
+    sample = [" ".join(normalize(passage).split()) for passage in sample]
+    counts = [count for _, count in _character_counts(sample)]
+    room = int((size - len(special) - 256 * byte_fallback) * ALPHABET_SHARE)
+    coverage = sum(counts[:room]) / sum(counts)
     file = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=(" ".join(normalize(passage).split()) for passage in sample),
+            sentence_iterator=iter(sample),
             model_writer=file,
             model_type=kind,
             vocab_size=size,
             hard_vocab_limit=False,
             byte_fallback=byte_fallback,
+            character_coverage=1.0 if coverage == 1 and not byte_fallback else np.clip(coverage, *COVERAGE_LIMITS),
             normalization_rule_name="identity",
             max_sentence_length=1 << 20,
             unk_piece=UNKNOWN,
