@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,7 +57,7 @@ def pair_windows(split: Split, room: int, negative: str) -> PairWindows:
         drawn = first + 1 + random_below(after - first - 1, attempt, first)
         cuts = np.where(telling, split.sentences[drawn], cuts)
         keys = (ends - cuts) * sources + source
-        telling = _unmirrored(cuts - starts, ends - cuts) if negative == "swap" else _unmatched(keys, sources)
+        telling = _unmirrored(cuts - starts, ends - cuts, room) if negative == "swap" else _unmatched(keys, sources)
     kept = np.flatnonzero(telling if telling.all() else ~telling)  # a tiny split keeps what it has
     kept = kept[np.argsort(keys[kept], kind="stable")]
     logger.info(f"Sentence pairs: {len(kept):,} windows with {(ends - starts)[kept].sum():,} tokens")
@@ -88,16 +89,17 @@ def _unmatched(keys: np.ndarray, sources: int) -> np.ndarray:
     return np.bincount(np.unique(keys) // sources)[keys // sources] < 2
 
 
-def _unmirrored(first_lengths: np.ndarray, second_lengths: np.ndarray) -> np.ndarray:
-    """bool [windows]: the surplus, without which the first run is as often d tokens longer as it is d shorter.
+def _unmirrored(first_lengths: np.ndarray, second_lengths: np.ndarray, room: int) -> np.ndarray:
+    """bool [windows]: the surplus, without which runs of lengths (a, b) are as common as runs of lengths (b, a).
 
     Titles are short, and the sentence that opens a window is the one that did not fit in the last, so is often long.
     """
-    differences = first_lengths - second_lengths
-    order = np.lexsort((random_bits(np.arange(len(differences))), differences))
-    ordered = differences[order]
-    ranks = np.arange(len(ordered)) - np.searchsorted(ordered, ordered)
-    mirrors = np.searchsorted(ordered, -ordered, side="right") - np.searchsorted(ordered, -ordered)
-    surplus = np.empty(len(order), bool)
-    surplus[order] = ranks >= mirrors
-    return surplus
+    count = len(first_lengths)
+    grain = -(-room // (math.isqrt(count) + 1))  # a small split has too few windows to match lengths exactly
+    first, second = first_lengths // grain, second_lengths // grain
+    shapes, mirrored = first * room + second, second * room + first
+    order = np.lexsort((random_bits(np.arange(count)), shapes))
+    ordered = shapes[order]
+    ranks = np.empty(count, np.int64)  # each window's place among those of its shape
+    ranks[order] = np.arange(count) - np.searchsorted(ordered, ordered)
+    return ranks >= np.searchsorted(ordered, mirrored, side="right") - np.searchsorted(ordered, mirrored)

@@ -1,10 +1,12 @@
 """The token store: a corpus tokenised once, memory-mapped, with its document and sentence boundaries."""
 
 import hashlib
+import itertools
 import logging
 import time
 from array import array
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
@@ -185,9 +187,14 @@ def _tokenize(documents: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[
     """Each document's ids with the end token, and where its sentences start among them."""
     ids: list[int] = []
     starts = {0}
-    for batch in _batches(documents, tokenizer.space):
-        encodings = tokenizer.encode_with_offsets([text for text, _ in batch])
-        for (text, is_last), encoding in zip(batch, encodings, strict=True):
+    with ThreadPoolExecutor(max_workers=1) as worker:
+        jobs = (
+            (batch, worker.submit(tokenizer.encode_with_offsets, [text for text, _ in batch]))
+            for batch in _batches(documents, tokenizer.space)
+        )
+        # Drawing jobs in pairs starts the next one, so the cores tokenise while this thread reads and writes.
+        encoded = (zip(batch, job.result(), strict=True) for (batch, job), _ in itertools.pairwise(jobs))
+        for (text, is_last), encoding in itertools.chain.from_iterable(encoded):
             found = map(encoding.char_to_token, sentence_starts(text))
             starts.update(len(ids) + start for start in found if start is not None)
             ids += encoding.ids
@@ -198,7 +205,7 @@ def _tokenize(documents: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[
 
 
 def _batches(documents: Iterable[str], space: str) -> Iterator[list[tuple[str, bool]]]:
-    """Enough passages at a time to keep every core busy, each with whether it ends its document."""
+    """Enough passages at a time to keep every core busy, each with whether it ends its document; then none."""
     batch: list[tuple[str, bool]] = []
     size = 0
     for document in documents:
@@ -210,6 +217,7 @@ def _batches(documents: Iterable[str], space: str) -> Iterator[list[tuple[str, b
                 yield batch
                 batch, size = [], 0
     yield batch
+    yield []
 
 
 def _array_path(folder: Path, split: str, name: str) -> Path:

@@ -94,9 +94,9 @@ def test_lengths_do_not_tell_the_label(negative, store):
     labels = batch["pair_labels"]
     for lengths in (first, second, first - second, first + second):
         assert abs(np.corrcoef(lengths, labels)[0, 1]) < 0.04
-    differences = (first - second)[:, None]
-    model = ExtraTreesClassifier(5, random_state=0).fit(differences[::2], labels[::2])
-    assert model.score(differences[1::2], labels[1::2]) < 0.53
+    shapes = np.stack([first, second], axis=1) // 6  # finer, and the trees would learn so few windows by heart
+    model = ExtraTreesClassifier(5, random_state=0).fit(shapes[::2], labels[::2])
+    assert model.score(shapes[1::2], labels[1::2]) < 0.53
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=str)
