@@ -1,0 +1,15 @@
+"""A trained model, wherever it came from."""
+
+from dataclasses import dataclass
+
+from isoflop.data.tokenizer import Tokenizer
+from isoflop.models.config import ModelConfig
+from isoflop.models.stack import Parameters
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    config: ModelConfig
+    parameters: Parameters  # "backbone", and a key for each head, such as "vocabulary_head" or "classifier"
+    tokenizer: Tokenizer
+    labels: tuple[str, ...] = ()  # of the classifier or tagger; empty for a similarity head

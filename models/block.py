@@ -1,0 +1,77 @@
+"""The one Transformer block."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from isoflop.models.attention import Attention, Layout
+from isoflop.models.config import ModelConfig
+from isoflop.models.kernels import Visibility
+from isoflop.models.layers import Dense, Norm, activate, gather
+from isoflop.models.noise import Noise, dropout, fold
+
+
+@struct.dataclass
+class Memory:
+    """An encoder's output, for a decoder to attend to."""
+
+    hidden: jax.Array  # [batch, source length, width]
+    mask: jax.Array  # bool [batch, source length]
+
+
+class FeedForward(nn.Module):
+    config: ModelConfig
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array, positions: jax.Array, noise: Noise | None) -> jax.Array:
+        config = self.config
+        inner = Dense(config, config.feed_forward_width, name="up")(inputs)
+        if config.gated:
+            inner *= activate(config.activation, Dense(config, config.feed_forward_width, name="gate")(inputs))
+        else:
+            inner = activate(config.activation, inner)
+        if config.extra_dropout:
+            inner = dropout(inner, config.dropout, noise, positions)
+        return Dense(config, config.width, name="down")(inner)
+
+
+class Block(nn.Module):
+    config: ModelConfig
+
+    @nn.compact
+    def __call__(
+        self,
+        hidden: jax.Array,  # [batch, length, width]
+        layout: Layout,
+        memory: Memory | None,
+        noise: Noise | None,
+        normed: jax.Array | bool = False,  # the input has just left a norm, and needs no other
+        at: jax.Array | None = None,  # [batch, chosen]: the only positions whose output is wanted
+    ) -> jax.Array:
+        config = self.config
+        positions = jnp.arange(hidden.shape[1])[None] if at is None else at
+
+        def enter(name: str, hidden: jax.Array) -> jax.Array:
+            return Norm(config, name=f"{name}_norm")(hidden) if config.norm_first else hidden
+
+        def leave(name: str, hidden: jax.Array, update: jax.Array) -> jax.Array:
+            hidden += dropout(update, config.dropout, fold(noise, f"{name} output"), positions)
+            return hidden if config.norm_first else Norm(config, name=f"{name}_norm")(hidden)
+
+        source = enter("attention", hidden)
+        if normed is not False:
+            source = jnp.where(normed, hidden, source)
+        attention = Attention(config, name="attention")
+        update = attention(gather(source, at), source, positions, layout, fold(noise, "attention"))
+        hidden = leave("attention", gather(hidden, at), update)
+
+        if memory is not None:
+            attention, layout = Attention(config, name="cross_attention"), Layout(Visibility(memory.mask))
+            inputs = enter("cross_attention", hidden)
+            update = attention(inputs, memory.hidden, positions, layout, fold(noise, "cross_attention"))
+            hidden = leave("cross_attention", hidden, update)
+
+        feed_forward = FeedForward(config, name="feed_forward")
+        update = feed_forward(enter("feed_forward", hidden), positions, fold(noise, "feed_forward"))
+        return leave("feed_forward", hidden, update)

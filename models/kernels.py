@@ -1,0 +1,98 @@
+"""The operations that differ by back end: matrix products and attention."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from isoflop.models.config import Kernels
+
+
+@struct.dataclass
+class Visibility:
+    """Which keys a query sees. Kept as a structure, since fused attention is slow with a dense mask."""
+
+    keys: jax.Array  # bool [batch, keys], false on padding
+    causal: bool = struct.field(pytree_node=False, default=False)
+    reach: jax.Array | int | None = None  # the farthest distance seen
+
+    def dense(self, positions: jax.Array) -> jax.Array:
+        """bool [batch, 1, queries or 1, keys] for queries at `positions` [batch or 1, queries]."""
+        visible = self.keys[:, None, :]
+        distance = positions[:, :, None] - jnp.arange(self.keys.shape[1])
+        if self.causal:
+            visible &= distance >= 0
+        if self.reach is not None:
+            visible &= abs(distance) <= self.reach
+        return visible[:, None]
+
+
+def matmul(inputs: jax.Array, weights: jax.Array, kernels: Kernels) -> jax.Array:
+    """[..., inputs] x [inputs, outputs], rounded to the kernels' type and summed in float32."""
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    if kernels.backend == "cpu":
+        product = _untransposed_matmul(rows.astype(kernels.dtype), weights.astype(kernels.dtype))
+    else:
+        product = jnp.matmul(rows.astype(kernels.dtype), weights.astype(kernels.dtype))
+    return product.reshape(*inputs.shape[:-1], -1)
+
+
+@jax.custom_vjp
+def _untransposed_matmul(left: jax.Array, right: jax.Array) -> jax.Array:
+    return jnp.matmul(left, right, preferred_element_type=jnp.float32)
+
+
+def _untransposed_backward(operands: tuple[jax.Array, jax.Array], gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
+    # XLA's CPU products run at half speed or less when the left operand is transposed, as it is in every weight
+    # gradient. The barrier stops XLA from folding the transpose back into the product.
+    left, right = operands
+    gradient = gradient.astype(left.dtype)
+    transposed = jax.lax.optimization_barrier(left.T)
+    return (
+        _untransposed_matmul(gradient, right.T).astype(left.dtype),
+        _untransposed_matmul(transposed, gradient).astype(right.dtype),
+    )
+
+
+_untransposed_matmul.defvjp(lambda *operands: (_untransposed_matmul(*operands), operands), _untransposed_backward)
+
+
+def attend(
+    queries: jax.Array,  # [batch, queries, heads, head width], already scaled
+    keys: jax.Array,  # [batch, keys, key heads, head width]
+    values: jax.Array,  # like the keys
+    positions: jax.Array,  # [batch or 1, queries]
+    visibility: Visibility,
+    bias: jax.Array | None,  # [batch or 1, heads, queries, keys]
+    drop: Callable[[jax.Array], jax.Array] | None,
+    kernels: Kernels,
+) -> jax.Array:
+    """Softmax attention, shaped like the queries."""
+    batch, length, heads, width = queries.shape
+    plain = bias is None and drop is None and visibility.reach is None and length == keys.shape[1]
+    if kernels.backend == "gpu" and kernels.dtype == "bfloat16" and plain and _fits_cudnn(length, width):
+        return jax.nn.dot_product_attention(
+            *(part.astype(kernels.dtype) for part in (queries, keys, values)),
+            scale=1.0,
+            is_causal=visibility.causal,
+            query_seq_lengths=jnp.full(batch, length, jnp.int32),
+            key_value_seq_lengths=visibility.keys.sum(-1, dtype=jnp.int32),  # training pads on the right
+            implementation="cudnn",
+        )
+    dtype = "float32" if kernels.backend == "cpu" else kernels.dtype
+    queries, keys, values = (part.astype(dtype).swapaxes(1, 2) for part in (queries, keys, values))
+    grouped = (batch, keys.shape[1], -1)  # the heads that share a key head become more of its queries
+    scores = jnp.matmul(queries.reshape(*grouped, width), keys.mT, preferred_element_type=jnp.float32)
+    scores = scores.reshape(batch, heads, length, -1)
+    if bias is not None:
+        scores += bias
+    weights = jax.nn.softmax(jnp.where(visibility.dense(positions), scores, -1e30))
+    if drop is not None:
+        weights = drop(weights)
+    attended = jnp.matmul(weights.astype(dtype).reshape(*grouped, keys.shape[2]), values)
+    return attended.reshape(batch, heads, length, width).swapaxes(1, 2)
+
+
+def _fits_cudnn(length: int, head_width: int) -> bool:
+    return length % 64 == 0 and head_width % 8 == 0 and head_width <= 128

@@ -1,0 +1,103 @@
+"""Blocks run one after another. Their weights are stacked: each has a leading axis of layers."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from isoflop.models.attention import Layout
+from isoflop.models.block import Block, Memory
+from isoflop.models.config import ModelConfig
+from isoflop.models.kernels import Visibility
+from isoflop.models.layers import Dense, Norm, gather
+from isoflop.models.noise import Noise, dropout, fold
+from isoflop.models.positions import RelativeBias, rotary_table
+
+Parameters = dict[str, Any]
+
+
+class Stack(nn.Module):
+    config: ModelConfig
+    layers: int
+    causal: bool = False
+
+    @nn.compact
+    def __call__(
+        self,
+        embedded: jax.Array,  # [batch, length, embedding width]
+        mask: jax.Array,  # bool [batch, length], false on padding
+        noise: Noise | None = None,  # None turns dropout off
+        at: jax.Array | None = None,  # [batch, chosen]
+        memory: Memory | None = None,
+    ) -> jax.Array:
+        """float32 [batch, length, width], or [batch, chosen, width] for the positions `at`."""
+        config, length = self.config, embedded.shape[1]
+        hidden = embedded
+        if hidden.shape[-1] != config.width:
+            hidden = Dense(config, config.width, name="projection")(hidden).astype(jnp.float32)
+        bias = None
+        if config.positions == "relative":
+            bias = RelativeBias(config, self.causal, name="relative_bias")(length)
+        blocks = self._blocks(hidden, self._layout(0, mask, bias), memory)
+
+        def layer(hidden: jax.Array, weights: Parameters, index: Any, at: jax.Array | None = None) -> jax.Array:
+            normed = self._skips_first_norm and index == 0
+            arguments = (self._layout(index, mask, bias), memory, fold(noise, index), normed, at)
+            return Block(config, parent=None).apply({"params": weights}, hidden, *arguments)  # type: ignore[return-value]
+
+        if config.kernels.unroll:
+            leaves, structure = jax.tree.flatten(blocks)
+            each = [structure.unflatten(row) for row in zip(*map(jnp.unstack, leaves), strict=True)]
+            for index in range(self.layers - 1):
+                hidden = layer(hidden, each[index % len(each)], index)
+            last = (each[-1], self.layers - 1)
+            hidden = layer(hidden, *last, at) if config.kernels.shortcuts else gather(layer(hidden, *last), at)
+        else:
+            shared = jax.tree.map(lambda stacked: stacked[0], blocks) if config.shared_block else None
+            hidden, _ = jax.lax.scan(
+                lambda hidden, row: (layer(hidden, shared or row[0], row[1]), None),
+                hidden,
+                (None if shared else blocks, jnp.arange(self.layers)),
+            )
+            hidden = gather(hidden, at)
+
+        if config.norm_first:
+            hidden = Norm(config, name="final_norm")(hidden)
+        if config.extra_dropout:
+            positions = jnp.arange(length)[None] if at is None else at
+            hidden = dropout(hidden, config.dropout, fold(noise, "final"), positions)
+        return hidden
+
+    @property
+    def _skips_first_norm(self) -> bool:
+        """The embeddings' norm serves the first attention, whose own norm then has no weights."""
+        return self.config.norm_first and self.config.embedding_norm and not self.config.shared_block
+
+    def _blocks(self, hidden: jax.Array, layout: Layout, memory: Memory | None) -> Parameters:
+        def create() -> Parameters:
+            keys = jax.random.split(self.make_rng("params"), 1 if self.config.shared_block else self.layers)
+            block = Block(self.config, parent=None)
+            blocks = dict(jax.vmap(lambda key: block.init(key, hidden, layout, memory, None)["params"])(keys))
+            if self._skips_first_norm:
+                norms = blocks.pop("attention_norm")
+                if self.layers > 1:
+                    blocks["attention_norm"] = jax.tree.map(lambda stacked: stacked[1:], norms)
+            return blocks
+
+        blocks = dict(self.variable("params", "blocks", create).value)
+        if self._skips_first_norm:
+            norms = blocks.get("attention_norm") or jax.tree.map(lambda row: row[:0], blocks["feed_forward_norm"])
+            blocks["attention_norm"] = jax.tree.map(lambda stacked: jnp.pad(stacked, ((1, 0), (0, 0))), norms)
+        return blocks
+
+    def _layout(self, index: jax.Array | int, mask: jax.Array, bias: jax.Array | None) -> Layout:
+        config, length = self.config, mask.shape[1]
+        rotary = rotary_table(config, config.rotary_base, length) if config.positions == "rotary" else None
+        reach = None
+        if config.global_every > 1:
+            is_global = index % config.global_every == 0
+            reach = jnp.where(is_global, length, config.local_reach)
+            if rotary is not None:
+                rotary = jnp.where(is_global, rotary, rotary_table(config, config.local_rotary_base, length))
+        return Layout(Visibility(mask, self.causal, reach), rotary, bias)

@@ -1,0 +1,1 @@
+"""Objectives, one file each. `base.py` has the interface."""
