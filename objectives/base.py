@@ -1,5 +1,6 @@
 """What an objective is. Pre-training, fine-tuning and a user's own loss all implement this one interface."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -11,10 +12,13 @@ from isoflop.data.examples import Packed
 from isoflop.data.special_tokens import SpecialTokens
 from isoflop.models.config import Architecture, ModelConfig
 from isoflop.models.noise import Noise
+from isoflop.pretrained import Model
 from isoflop.settings import require
 
 Batch = dict[str, Any]  # arrays whose first axis is the batch
 Weights = dict[str, jax.Array]  # for each loss term, the weight of each of its elements
+Parameters = dict[str, Any]  # a tree of arrays for each module that `forward` creates, by its name
+Load = Callable[[str], Model]  # reads a Hub name or a run folder
 Ratio = tuple[jax.Array, jax.Array]  # a numerator and a denominator, each summed over the whole batch
 
 
@@ -62,6 +66,18 @@ class Objective:
             f"{type(self).__name__} trains the {suited} architecture, not the {model.architecture} architecture. "
             "Choose another objective or model.",
         )
+
+    def resolved(self, load: Load) -> "Objective":
+        """This objective with what it must read from other models filled in. Called before it is checked or priced."""
+        return self
+
+    def starting_parameters(self, parameters: Parameters, model: ModelConfig, load: Load) -> Parameters:
+        """The parameters that training starts from, given random ones. Called outside `jit`."""
+        return parameters
+
+    def finished_parameters(self, parameters: Parameters) -> Parameters:
+        """What a finished run hands out. Its "backbone" must be the complete weights of an ordinary backbone."""
+        return parameters
 
 
 class Network(nn.Module):
