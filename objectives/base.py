@@ -12,12 +12,12 @@ from isoflop.data.examples import Packed
 from isoflop.data.special_tokens import SpecialTokens
 from isoflop.models.config import Architecture, ModelConfig
 from isoflop.models.noise import Noise
+from isoflop.models.stack import Parameters
 from isoflop.pretrained import Model
 from isoflop.settings import require
 
 Batch = dict[str, Any]  # arrays whose first axis is the batch
 Weights = dict[str, jax.Array]  # for each loss term, the weight of each of its elements
-Parameters = dict[str, Any]  # a tree of arrays for each module that `forward` creates, by its name
 Load = Callable[[str], Model]  # reads a Hub name or a run folder
 Ratio = tuple[jax.Array, jax.Array]  # a numerator and a denominator, each summed over the whole batch
 
@@ -30,6 +30,10 @@ class Output:
     scales: dict[str, float] = field(default_factory=dict)  # 1 unless given
     metrics: dict[str, Ratio] = field(default_factory=dict)
     predictions: jax.Array | None = None
+
+    def __or__(self, other: "Output") -> "Output":
+        """The terms and metrics of both."""
+        return Output(self.losses | other.losses, self.scales | other.scales, self.metrics | other.metrics)
 
 
 @dataclass(frozen=True)
@@ -107,3 +111,11 @@ def is_best(logits: jax.Array, targets: jax.Array) -> jax.Array:
     """bool [...]: whether the target has the highest logit. Several times cheaper than an argmax."""
     logits = jax.lax.stop_gradient(logits)
     return jnp.take_along_axis(logits, targets[..., None], axis=-1)[..., 0] >= logits.max(-1)
+
+
+def classified(term: str, logits: jax.Array, targets: jax.Array, among: jax.Array) -> Output:
+    """The cross-entropy of `logits` [..., classes] as the loss `term`, and its accuracy where `among` is true."""
+    return Output(
+        losses={term: cross_entropy(logits, targets)},
+        metrics={f"{term}_accuracy": share(is_best(logits, targets), among)},
+    )

@@ -20,7 +20,7 @@ def choose(batch: Batch, rate: float, whole_words: bool, noise: Noise) -> tuple[
     content = batch["content"]
     length = content.shape[1]
     slots = math.ceil(round(rate * length, 6))
-    quota = jnp.floor(rate * content.sum(1) + noise.fold("quota").uniform())[:, None]
+    quota = (rate * content.sum(1) + noise.fold("quota").uniform())[:, None]
     index = jnp.broadcast_to(jnp.arange(length), content.shape)
     # A unit is a token or a word, and is known by its first position. Its tokens share a draw, so they sort together.
     units = index
@@ -29,13 +29,13 @@ def choose(batch: Batch, rate: float, whole_words: bool, noise: Noise) -> tuple[
         units = jax.lax.cummax(jnp.where(batch["word_starts"] | ~content | ~follows_content, index, 0), axis=1)
     draws = jnp.where(content, gather(noise.fold("order").uniform(length), units), 2.0)
     order = jnp.argsort(draws, axis=1, stable=True)
-    used = index < quota
+    used = index + 1 <= quota
     if whole_words:
         units = gather(units, order)
         first = jax.lax.cummax(jnp.where(units != jnp.roll(units, 1, axis=1), index, 0), axis=1)
         last = jax.lax.cummin(jnp.where(units != jnp.roll(units, -1, axis=1), index, length - 1), axis=1, reverse=True)
         # The word that straddles the quota is taken if most of it lies inside, and if there are slots for it.
-        used = ((first + last + 1) / 2 <= quota) & (last < slots)
+        used = ((first + last) / 2 + 1 <= quota) & (last < slots)
     return order[:, :slots], (used & gather(content, order))[:, :slots]
 
 
@@ -70,4 +70,6 @@ def sample(logits: jax.Array, draws: jax.Array) -> jax.Array:
 def _invert(masses: jax.Array, draws: jax.Array) -> jax.Array:
     """The index at which the running sum of `masses` passes `draws` of their total."""
     running = jnp.cumsum(masses, axis=-1)
-    return jnp.sum(running[..., :-1] <= draws[..., None] * running[..., -1:], axis=-1)
+    # XLA sums in blocks, so rounding can move the running sum at an entry that has no mass.
+    reached = (running - masses <= draws[..., None] * running[..., -1:]) & (masses > 0)
+    return jnp.max(jnp.where(reached, jnp.arange(masses.shape[-1]), 0), axis=-1)

@@ -11,7 +11,7 @@ from isoflop.models.config import ModelConfig
 from isoflop.models.heads import VocabularyHead
 from isoflop.models.layers import gather
 from isoflop.models.noise import Noise
-from isoflop.objectives.base import Batch, Objective, Output, Weights, cross_entropy, is_best, share
+from isoflop.objectives.base import Batch, Objective, Output, Weights, classified
 from isoflop.objectives.masking import choose, put, random_words
 from isoflop.settings import require, require_positive, require_share
 
@@ -44,14 +44,15 @@ class MaskedLM(Objective):
         return {**batch, "masked": masked, "positions": positions, "used": used, "targets": targets}, {"mlm": used}
 
     def forward(self, model: ModelConfig, batch: Batch, noise: Noise | None) -> Output:
-        encoder = Encoder(model, name="backbone")
-        hidden = encoder(batch["masked"], batch["mask"], batch["segments"], noise, at=batch["positions"])
-        return masked_output(VocabularyHead(model, name="vocabulary_head")(hidden, encoder.embeddings.words), batch)
+        _, logits = predict_masked(model, batch, noise, everywhere=False)
+        return classified("mlm", logits, batch["targets"], batch["used"])
 
 
-def masked_output(logits: jax.Array, batch: Batch) -> Output:
-    """The loss and accuracy of `logits` [batch, slots, vocabulary] at the chosen positions."""
-    return Output(
-        losses={"mlm": cross_entropy(logits, batch["targets"])},
-        metrics={"mlm_accuracy": share(is_best(logits, batch["targets"]), batch["used"])},
-    )
+def predict_masked(
+    model: ModelConfig, batch: Batch, noise: Noise | None, everywhere: bool = True
+) -> tuple[jax.Array, jax.Array]:
+    """The backbone's output, `everywhere` or at the chosen positions, and logits [batch, slots, vocabulary]."""
+    encoder, positions = Encoder(model, name="backbone"), batch["positions"]
+    hidden = encoder(batch["masked"], batch["mask"], batch["segments"], noise, at=None if everywhere else positions)
+    chosen = gather(hidden, positions) if everywhere else hidden
+    return hidden, VocabularyHead(model, name="vocabulary_head")(chosen, encoder.embeddings.words)

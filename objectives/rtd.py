@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import flax.linen as nn
 import jax
 import optax
 
@@ -11,7 +12,7 @@ from isoflop.models.backbones import Embeddings, Encoder
 from isoflop.models.config import ModelConfig
 from isoflop.models.heads import DiscriminatorHead, VocabularyHead
 from isoflop.models.noise import Noise, fold
-from isoflop.models.stack import Stack
+from isoflop.models.stack import Parameters, Stack
 from isoflop.objectives.base import Batch, Output, Ratio, Weights, cross_entropy, is_best, share
 from isoflop.objectives.masking import put, sample
 from isoflop.objectives.mlm import MaskedLM
@@ -20,12 +21,22 @@ from isoflop.settings import require, require_positive
 
 @dataclass(frozen=True)
 class Corrupted:
-    """What the generator made of a batch."""
+    """What the generator made of a batch, and what the backbone made of that."""
 
-    tokens: jax.Array  # [batch, length], with samples at the chosen positions
+    generator: Output  # the term "mlm" and the generator's metrics
     replaced: jax.Array  # bool [batch, length]; a sample equal to the original token counts as original
-    losses: jax.Array  # the generator's, [batch, slots]
-    metrics: dict[str, Ratio]
+    hidden: jax.Array  # the backbone's output
+    words: jax.Array  # the word table as the backbone sees it
+
+
+class Correction(nn.Module):
+    """Adds a learned difference to embedding weights, through which alone the gradient then flows."""
+
+    @nn.compact
+    def __call__(self, weights: Parameters) -> Parameters:
+        zeros = optax.tree.zeros_like
+        difference = {name: self.variable("params", name, zeros, part).value for name, part in weights.items()}
+        return optax.tree.add(jax.lax.stop_gradient(weights), difference)
 
 
 @dataclass(frozen=True)
@@ -68,43 +79,66 @@ class GeneratorObjective(MaskedLM):
         batch, weights = super().prepare(batch, special, noise)
         return {**batch, "draws": noise.fold("sample").split(batch["positions"]).uniform(2)}, weights
 
-    def corrupt(self, backbone: Encoder, batch: Batch, noise: Noise | None) -> Corrupted:
-        model, noise = backbone.config, fold(noise, "generator")
-        config = model if self.sharing == "all" else self.generator(model)
-        shared = self.sharing in ("embeddings", "all")
-        embeddings = backbone.embeddings if shared else Embeddings(config, name="generator_embeddings")
-        stack = backbone.encoder if self.sharing == "all" else Stack(config, config.layers, name="generator")
-        hidden = stack(embeddings(batch["masked"], batch["segments"], noise), batch["mask"], noise, batch["positions"])
-        logits = VocabularyHead(config, name="generator_head")(hidden, embeddings.words)
+    def corrupt(self, model: ModelConfig, batch: Batch, noise: Noise | None, at: jax.Array | None = None) -> Corrupted:
+        """Runs the generator, and then the backbone on its samples, with output at the positions `at` or at all."""
+        backbone = Encoder(model, name="backbone")
+        logits = self._generate(backbone, batch, fold(noise, "generator"))
         tokens = put(batch["tokens"], batch["positions"], batch["used"], sample(logits, batch["draws"]))
         replaced = tokens != batch["tokens"]
         metrics = {
             "generator_accuracy": share(is_best(logits, batch["targets"]), batch["used"]),
             "replaced": share(replaced, batch["mask"]),
         }
-        return Corrupted(tokens, replaced, cross_entropy(logits, batch["targets"]), metrics)
+        generator = Output({"mlm": cross_entropy(logits, batch["targets"])}, metrics=metrics)
+
+        embeddings = backbone.embeddings
+        if self.sharing == "disentangled":
+            weights = Correction(name="correction")(dict(embeddings.variables["params"]))
+            embeddings = Embeddings(model, parent=None).bind({"params": weights})
+        hidden = backbone.encoder(embeddings(tokens, batch["segments"], noise), batch["mask"], noise, at)
+        return Corrupted(generator, replaced, hidden, embeddings.words)
+
+    def finished_parameters(self, parameters: Parameters) -> Parameters:
+        if "correction" not in parameters:
+            return parameters
+        finished, shared = dict(parameters), parameters["backbone"]["embeddings"]
+        backbone = {**parameters["backbone"], "embeddings": optax.tree.add(shared, finished.pop("correction"))}
+        return {**finished, "backbone": backbone, "generator_embeddings": shared}
+
+    def _generate(self, backbone: Encoder, batch: Batch, noise: Noise | None) -> jax.Array:
+        """The generator's logits [batch, slots, vocabulary]."""
+        config = backbone.config if self.sharing == "all" else self.generator(backbone.config)
+        embeddings = Embeddings(config, name="generator_embeddings") if self.sharing == "none" else backbone.embeddings
+        stack = backbone.encoder if self.sharing == "all" else Stack(config, config.layers, name="generator")
+        hidden = stack(embeddings(batch["masked"], batch["segments"], noise), batch["mask"], noise, batch["positions"])
+        return VocabularyHead(config, name="generator_head")(hidden, embeddings.words)
 
 
 @dataclass(frozen=True)
 class ReplacedTokenDetection(GeneratorObjective):
     discriminator_weight: float = 50.0
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "discriminator_weight")
+
+    def judged(self, batch: Batch) -> jax.Array:
+        """bool [batch, length]: where the discriminator has a loss."""
+        return batch["mask"]
+
     def prepare(self, batch: Batch, special: SpecialTokens, noise: Noise) -> tuple[Batch, Weights]:
         batch, weights = super().prepare(batch, special, noise)
-        return batch, {**weights, "rtd": batch["mask"]}
+        return batch, {**weights, "rtd": self.judged(batch)}
 
     def forward(self, model: ModelConfig, batch: Batch, noise: Noise | None) -> Output:
-        backbone = Encoder(model, name="backbone")
-        corrupted = self.corrupt(backbone, batch, noise)
-        hidden = backbone(corrupted.tokens, batch["mask"], batch["segments"], noise)
-        logits = DiscriminatorHead(model, name="discriminator_head")(hidden)
-        flagged = (logits > 0) & batch["mask"]
-        return Output(
-            losses={"mlm": corrupted.losses, "rtd": optax.sigmoid_binary_cross_entropy(logits, corrupted.replaced)},
+        corrupted = self.corrupt(model, batch, noise)
+        logits = DiscriminatorHead(model, name="discriminator_head")(corrupted.hidden)
+        return corrupted.generator | Output(
+            losses={"rtd": optax.sigmoid_binary_cross_entropy(logits, corrupted.replaced)},
             scales={"rtd": self.discriminator_weight},
-            metrics={
-                **corrupted.metrics,
-                "discriminator_precision": share(corrupted.replaced, flagged),
-                "discriminator_recall": share(flagged, corrupted.replaced),
-            },
+            metrics=detection_metrics((logits > 0) & self.judged(batch), corrupted.replaced),
         )
+
+
+def detection_metrics(flagged: jax.Array, replaced: jax.Array) -> dict[str, Ratio]:
+    return {"discriminator_precision": share(replaced, flagged), "discriminator_recall": share(flagged, replaced)}
