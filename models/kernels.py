@@ -31,31 +31,43 @@ class Visibility:
 def matmul(inputs: jax.Array, weights: jax.Array, kernels: Kernels) -> jax.Array:
     """[..., inputs] x [inputs, outputs], rounded to the kernels' type and summed in float32."""
     rows = inputs.reshape(-1, inputs.shape[-1])
-    if kernels.backend == "cpu":
-        product = _untransposed_matmul(rows.astype(kernels.dtype), weights.astype(kernels.dtype))
-    else:
-        product = jnp.matmul(rows.astype(kernels.dtype), weights.astype(kernels.dtype))
+    product = _product(rows.astype(kernels.dtype), weights.astype(kernels.dtype), kernels)
     return product.reshape(*inputs.shape[:-1], -1)
 
 
+def _product(left: jax.Array, right: jax.Array, kernels: Kernels) -> jax.Array:
+    return _cpu_product(left, right) if kernels.backend == "cpu" else left @ right
+
+
 @jax.custom_vjp
-def _untransposed_matmul(left: jax.Array, right: jax.Array) -> jax.Array:
-    return jnp.matmul(left, right, preferred_element_type=jnp.float32)
+def _cpu_product(left: jax.Array, right: jax.Array) -> jax.Array:
+    return _cpu_product_forward(left, right)[0]
 
 
-def _untransposed_backward(operands: tuple[jax.Array, jax.Array], gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
-    # XLA's CPU products run at half speed or less when the left operand is transposed, as it is in every weight
-    # gradient. The barrier stops XLA from folding the transpose back into the product.
+def _cpu_product_forward(left: jax.Array, right: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    left = _stored(left)
+    return jnp.matmul(left, right, preferred_element_type=jnp.float32), (left, right)
+
+
+def _cpu_product_backward(operands: tuple[jax.Array, jax.Array], gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
+    # XLA's CPU products run at half speed when the left operand is transposed, as it is in every weight gradient.
+    # The barrier stops XLA from folding the transpose back into the product.
     left, right = operands
-    gradient = gradient.astype(left.dtype)
-    transposed = jax.lax.optimization_barrier(left.T)
-    return (
-        _untransposed_matmul(gradient, right.T).astype(left.dtype),
-        _untransposed_matmul(transposed, gradient).astype(right.dtype),
-    )
+    gradient = _stored(gradient.astype(left.dtype))
+    pairs = (gradient, right.mT), (jax.lax.optimization_barrier(left.mT), gradient)
+    first, second = (jnp.matmul(*pair, preferred_element_type=jnp.float32).astype(left.dtype) for pair in pairs)
+    return first, second
 
 
-_untransposed_matmul.defvjp(lambda *operands: (_untransposed_matmul(*operands), operands), _untransposed_backward)
+_cpu_product.defvjp(_cpu_product_forward, _cpu_product_backward)
+
+
+def _stored(values: jax.Array) -> jax.Array:
+    """`values`, computed once. XLA would compute them again inside each consumer, a strided transpose included.
+
+    It never duplicates a division, and learns only after fusing that this one is by 1.
+    """
+    return values / jax.lax.optimization_barrier(jnp.ones_like(values))
 
 
 def attend(
@@ -83,14 +95,14 @@ def attend(
     dtype = "float32" if kernels.backend == "cpu" else kernels.dtype
     queries, keys, values = (part.astype(dtype).swapaxes(1, 2) for part in (queries, keys, values))
     grouped = (batch, keys.shape[1], -1)  # the heads that share a key head become more of its queries
-    scores = jnp.matmul(queries.reshape(*grouped, width), keys.mT, preferred_element_type=jnp.float32)
+    scores = _product(queries.reshape(*grouped, width), keys.mT, kernels).astype(jnp.float32)
     scores = scores.reshape(batch, heads, length, -1)
     if bias is not None:
         scores += bias
     weights = jax.nn.softmax(jnp.where(visibility.dense(positions), scores, -1e30))
     if drop is not None:
         weights = drop(weights)
-    attended = jnp.matmul(weights.astype(dtype).reshape(*grouped, keys.shape[2]), values)
+    attended = _product(weights.astype(dtype).reshape(*grouped, keys.shape[2]), values, kernels)
     return attended.reshape(batch, heads, length, width).swapaxes(1, 2)
 
 
