@@ -136,8 +136,9 @@ def table(name: str, work: Work, results: list[Result]) -> Table:
     shown = Table(
         Column("", no_wrap=True),
         *(Column(header, justify="right") for header in headers),
-        title=f"{name}: {work.batch} x {work.length} tokens, dropout {work.dropout}, {ours['parameters']:,} parameters",
-        caption=f"{hardware}. {ours['software']} in {ours['dtype']}; {peer['software']} in {peer['dtype']}. "
+        title=f"{name}: {work.batch} x {work.length} tokens, dropout {work.dropout}",
+        caption=f"{ours['parameters']:,} parameters on {hardware}. "
+        f"{ours['software']} in {ours['dtype']}; {peer['software']} in {peer['dtype']}. "
         f"Median and range of {len(ours['rounds'])} rounds; the ratio is to the fastest peer. "
         "The first step includes start-up and compiling, with any compile caches already on disk.",
         caption_justify="left",
