@@ -6,7 +6,6 @@ import flax.linen as nn
 import jax
 import numpy as np
 import optax
-from flax.traverse_util import flatten_dict, path_aware_map
 
 from isoflop.data.special_tokens import SpecialTokens
 from isoflop.errors import UserError
@@ -120,13 +119,13 @@ class Distillation(MaskedLM):
 def _inherit(student: Parameters, model: ModelConfig, teacher: Parameters, teacher_layers: int) -> Parameters:
     """Copies of the teacher's weights in the student's shapes, with evenly spaced layers from the first to the last."""
     layers = np.linspace(0, teacher_layers - 1, model.layers).round().astype(int)
-    sources = flatten_dict(teacher)
+    sources = dict(jax.tree.leaves_with_path(teacher))
 
-    def copy(path: tuple[str, ...], own: jax.Array) -> jax.Array:
+    def copy(path: jax.tree_util.KeyPath, own: jax.Array) -> jax.Array:
         rows = np.arange(len(own))
-        if "blocks" in path and not model.shared_block:
+        if any(step.key == "blocks" for step in path) and not model.shared_block:
             absent = model.layers - len(own)  # the first layer may have no attention norm
             rows = layers[absent:] - absent
         return sources[path][rows]
 
-    return path_aware_map(copy, student)
+    return jax.tree.map_with_path(copy, student)
