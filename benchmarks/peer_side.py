@@ -113,10 +113,11 @@ class CausalLM(nn.Module):
             **shape,
         )
         self.model = transformers.LlamaForCausalLM(config)
-        self.length = work.length
+        self.length = work.length + 1  # so that every position has a target
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.model(tokens, labels=tokens, use_cache=False).loss
+        logits = self.model(tokens[:, :-1], use_cache=False).logits
+        return functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 
 
 LOSSES = {"mlm": MaskedLM, "rtd": ReplacedTokenDetection, "span_corruption": SpanCorruption, "causal_lm": CausalLM}
