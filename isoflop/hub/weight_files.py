@@ -1,0 +1,52 @@
+"""Reads the weights of a Hugging Face model as PyTorch would name and lay them out. Nothing is unpickled."""
+
+import json
+import re
+from pathlib import Path
+
+import safetensors.numpy
+from flax.serialization import msgpack_restore
+from flax.traverse_util import flatten_dict
+
+from isoflop.data.locations import locate
+from isoflop.errors import UserError
+from isoflop.hub.tensors import Tensors
+
+FORMATS = ("model.safetensors", "flax_model.msgpack")  # in order of preference; either may be sharded
+
+
+def read_weights(source: str | Path) -> Tensors | None:
+    """None if the folder or Hub repository has neither format. Only one is downloaded."""
+    for whole in FORMATS:
+        index = f"{whole}.index.json"
+        folder = locate(source, [whole, index])
+        if (folder / whole).is_file():
+            return _read_file(folder / whole)
+        if (folder / index).is_file():
+            shards = _shards(folder / index)
+            folder = locate(source, shards)
+            return {name: tensor for shard in shards for name, tensor in _read_file(folder / shard).items()}
+    return None
+
+
+def _shards(index: Path) -> list[str]:
+    try:
+        return sorted({Path(shard).name for shard in json.loads(index.read_bytes())["weight_map"].values()})
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{index.name} is damaged. Fetch the model again.") from error
+
+
+def _read_file(file: Path) -> Tensors:
+    try:
+        if file.suffix == ".msgpack":
+            tensors = flatten_dict(msgpack_restore(file.read_bytes()), sep=".")
+        else:
+            tensors = safetensors.numpy.load_file(file)
+    except Exception as error:  # neither library has one class for a bad file
+        raise UserError(f"{file.name} is missing or damaged ({error}). Fetch the model again.") from error
+    return {_current_name(name): tensor.T if name.endswith(".kernel") else tensor for name, tensor in tensors.items()}
+
+
+def _current_name(name: str) -> str:
+    """Flax has its own words for a weight, and old checkpoints have TensorFlow's."""
+    return re.sub(r"\.beta$", ".bias", re.sub(r"\.(kernel|embedding|scale|gamma)$", ".weight", name))
