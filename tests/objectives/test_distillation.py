@@ -11,6 +11,8 @@ from isoflop.objectives.distillation import Distillation
 from isoflop.objectives.mlm import MaskedLM
 from isoflop.pretrained import Model
 from isoflop.settings import from_record, override, to_record
+from isoflop.training.flops import step_price
+from isoflop.training.optimizers import OptimizerConfig
 
 
 @pytest.fixture
@@ -99,3 +101,13 @@ def test_a_missing_or_headless_teacher_is_refused(tiny):
 def test_a_resolved_objective_survives_storage(tiny):
     objective = Distillation(teacher="org/name", teacher_model=tiny())
     assert from_record(Distillation, json.loads(json.dumps(to_record(objective)))) == objective
+
+
+def test_the_teacher_costs_one_forward_pass(tiny):
+    def flops(objective):
+        return step_price(tiny(vocabulary_size=200), objective, OptimizerConfig(), batch=2, length=20).flops
+
+    blocks = 3 * 20 * (8 * 16**2 + 4 * 16 * 24 + 4 * 16 * 20)
+    head = 3 * 2 * 16 * (16 + 200)  # at 3 of the 20 positions
+    teacher = tiny(vocabulary_size=200, layers=3)
+    assert flops(Distillation(teacher_model=teacher)) - flops(MaskedLM()) == 2 * (blocks + head)
