@@ -11,6 +11,8 @@ class UserError(Exception):
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     """The error for a name that does not exist, with the nearest one that does, or else all of them."""
     choices = sorted(known)
-    nearest = difflib.get_close_matches(name, choices, n=1)
+    nearest = [choice for choice in choices if choice.endswith(f".{name}")] or difflib.get_close_matches(
+        name, choices, n=1
+    )
     cure = f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
     return UserError(f"Unknown {kind} '{name}'. {cure}")

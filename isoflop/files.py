@@ -43,8 +43,8 @@ def read_json(path: Path) -> dict[str, Any]:
     return record
 
 
-def require_unused(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+def require_unused(folder: Path, apart_from: str | None = None) -> None:
+    if folder.exists() and (not folder.is_dir() or any(path.name != apart_from for path in folder.iterdir())):
         raise UserError(f"{folder} already holds other files, which were left as they are. Choose another --out.")
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
 from isoflop.errors import UserError, unknown
@@ -66,12 +66,15 @@ def keys(settings: Any) -> list[str]:
     return list(flatten(to_record(settings)))
 
 
-def override(settings: Settings, overrides: Mapping[str, Any]) -> Settings:
-    """A copy with the fields named by dotted keys changed. Text is read as the field's type."""
+def override(settings: Settings, overrides: Mapping[str, Any], elsewhere: Iterable[str] = ()) -> Settings:
+    """A copy with the fields named by dotted keys changed. Text is read as the field's type.
+
+    `elsewhere` are the keys of the command's other settings, which a misspelt key may have meant.
+    """
     known = keys(settings)
     for key in overrides:
         if key not in known:
-            raise unknown("setting", key, known)
+            raise unknown("setting", key, [*known, *elsewhere])
     return _replace(settings, overrides, prefix="")
 
 

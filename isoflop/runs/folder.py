@@ -23,6 +23,7 @@ class RunFolder:
         self.path = Path(path)
         self.checkpoints = self.path / "checkpoints"
         self.tokenizer = self.path / "tokenizer"
+        self.data = self.path / "data"  # the token store, when the run was given raw text
         self._metrics = self.path / "metrics.jsonl"
         self._lock = self.path / ".lock"
 
@@ -53,7 +54,7 @@ class RunFolder:
         """Refuses a folder that holds anything but a run of this config."""
         stored = self.config()
         if stored is None:
-            return require_unused(self.path)
+            return require_unused(self.path, apart_from=self.data.name)
         before, now = flatten(stored), flatten(json.loads(json.dumps(config)))
         if changed := sorted(key for key in before.keys() | now.keys() if before.get(key) != now.get(key)):
             changes = "; ".join(f"{key} was {before.get(key)} and is now {now.get(key)}" for key in changed[:3])

@@ -1,5 +1,6 @@
-"""Orbax checkpoints, one folder a step. Parameters are an item of their own, so they load without the optimiser."""
+"""Orbax checkpoints: a folder for each of the last saved steps, and `final` with the finished model's weights."""
 
+from functools import cached_property
 from pathlib import Path
 
 import jax
@@ -9,31 +10,45 @@ import orbax.checkpoint as ocp
 from isoflop.models.stack import Parameters
 from isoflop.training.step import State
 
+FINAL = "final"
+
 
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
+        self._folder = folder.resolve()
+
+    @cached_property
+    def _manager(self) -> ocp.CheckpointManager:
+        # Made on first use, since most fine-tuning runs end before their first checkpoint.
         options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
-        self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
+        return ocp.CheckpointManager(self._folder, options=options)
 
     def restore(self, like: State) -> tuple[int, State]:
         """The newest step and its state, placed as `like` is; or 0 and `like` itself."""
-        step = self._manager.latest_step()
+        step = self._manager.latest_step() if self._folder.exists() else None
         if step is None:
             return 0, like
-        items = {name: ocp.args.StandardRestore(part) for name, part in like._asdict().items()}
-        return step, State(**self._manager.restore(step, args=ocp.args.Composite(**items)))
+        return step, State(**self._manager.restore(step, args=ocp.args.StandardRestore(like._asdict())))
 
     def save(self, step: int, state: State) -> None:
         """Copies the state, and writes it in the background. A checkpoint appears whole or not at all."""
-        # A CPU array's NumPy view shares its memory, which the next step reuses.
-        copy = jax.tree.map(np.array, state)
-        items = {name: ocp.args.StandardSave(part) for name, part in copy._asdict().items()}
-        self._manager.save(step, args=ocp.args.Composite(**items))
+        self._manager.save(step, args=ocp.args.StandardSave(_on_host(state._asdict())))
+
+    def save_final(self, parameters: Parameters) -> None:
+        with ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(self._folder / FINAL, _on_host(parameters), force=True)
 
     def close(self) -> None:
         """Waits for the last write."""
-        self._manager.close()
+        if "_manager" in vars(self):
+            self._manager.close()
 
 
-def read_parameters(folder: Path, step: int) -> Parameters:
-    return ocp.StandardCheckpointer().restore(folder.resolve() / str(step) / "parameters")
+def read_final(folder: Path) -> Parameters:
+    with ocp.StandardCheckpointer() as checkpointer:
+        return checkpointer.restore(folder.resolve() / FINAL)
+
+
+def _on_host(tree: dict) -> dict:
+    # NumPy arrays restore on any devices. They are copies, since the next step reuses a CPU array's memory.
+    return jax.tree.map(np.array, tree)

@@ -17,7 +17,7 @@ from isoflop.models.config import Kernels, ModelConfig
 from isoflop.models.stack import Parameters
 from isoflop.objectives.base import Batch, Objective
 from isoflop.settings import require, require_positive
-from isoflop.training.optimizers import OptimizerConfig
+from isoflop.training.optimizers import OptimizerConfig, Schedule
 from isoflop.training.step import Clock, Learner, Ratios, State
 
 AXIS = "data"
@@ -43,22 +43,26 @@ class Execution:
         require_positive(self, "devices", "micro_batch", "log_every", "validations", "validation_batches")
 
 
-@cache
 def set_up(deterministic: bool = False) -> int | None:
     """Configures JAX for this process. Returns the number of CPU devices if it was isoflop that chose it."""
+    flag, flags = "--xla_gpu_deterministic_ops=true", os.environ.get("XLA_FLAGS", "")
+    if deterministic and flag not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} {flag}"
+    return _set_up_once()
+
+
+@cache
+def _set_up_once() -> int | None:
     if jax.config.jax_compilation_cache_dir is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "isoflop" / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    flags = os.environ.get("XLA_FLAGS", "")
-    if deterministic:
-        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_deterministic_ops=true"
     if platform.libc_ver()[0] == "glibc":
         # Otherwise malloc returns each step's large buffers to the system, and the next step pays for fresh pages.
         trim_threshold, mmap_max, arena_max = -1, -4, -8
         for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
             ctypes.CDLL(None).mallopt(option, value)
-    if jax.config.jax_num_cpu_devices > 0 or "host_platform_device_count" in flags:
+    if jax.config.jax_num_cpu_devices > 0 or "host_platform_device_count" in os.environ.get("XLA_FLAGS", ""):
         return None
     # Cores that each run their own rows wait for each other once a step, and not once an operation.
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -126,6 +130,8 @@ class Trainer:
         micro_batch = execution.micro_batch
         if micro_batch is None and self.kernels.backend == "cpu":
             micro_batch = _largest_divisor(batch // len(self.devices), max(CPU_PASS_SIZE // model.width, 512) // length)
+        # The rate reaches the step through its clock, and must not tell programs apart.
+        optimizer = replace(optimizer, learning_rate=1.0, schedule=Schedule())
         self.learner = Learner(replace(model, kernels=self.kernels), objective, optimizer, special, micro_batch, AXIS)
         self._programs = _compile(self.learner, self.devices)
         self._replicated = jax.NamedSharding(jax.sharding.Mesh(np.array(self.devices), (AXIS,)), jax.P())

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -46,6 +46,15 @@ class PretrainConfig:
     def price(self) -> Price:
         self.objective.check(self.model, placeholder_tokens(self.model))
         return step_price(self.model, self.objective, self.optimizer, self.batch, self.length, self.convention)
+
+    @property
+    def is_sized(self) -> bool:
+        return any(getattr(self, unit) for unit in BUDGETS)
+
+    @property
+    def flops(self) -> float:
+        """What the run really spends."""
+        return self.step_count() * self.price.flops
 
     def step_count(self) -> int:
         """The whole steps that the budget buys."""
@@ -96,7 +105,9 @@ RECIPES = {
     "electra-small": _SMALL,
     "bert-large": _LARGE,
     "electra-large": replace(_LARGE, objective={"mask_rate": 0.25}),
-    "roberta-large": Recipe(OptimizerConfig(learning_rate=4e-4, beta2=0.98, clip=None), 8192, 512, 500_000, None, 30_000),
+    "roberta-large": Recipe(
+        OptimizerConfig(learning_rate=4e-4, beta2=0.98, clip=None), 8192, 512, 500_000, None, 30_000
+    ),
     "roberta": Recipe(OptimizerConfig(learning_rate=6e-4, beta2=0.98, clip=None), 8192, 512, 500_000, None, 24_000),
     **dict.fromkeys(("bert", "electra", "xlm-roberta", "distilbert", "albert"), _BASE),
     "modern-micro": Recipe(_modern(6e-3), 32, 64, objective=_HALF_WIDTH),
@@ -123,6 +134,7 @@ def pretrain_config(
     objective: str | Objective,
     overrides: Mapping[str, Any] | None = None,
     recipe: Recipe | None = None,
+    elsewhere: Iterable[str] = (),
 ) -> PretrainConfig:
     """A preset's recipe with `overrides` applied. A model that is no preset gets `modern-small`'s."""
     overrides = dict(overrides or {})
@@ -141,5 +153,11 @@ def pretrain_config(
     require(len(units) < 2, f"The run's size is given as {' and as '.join(units)}. Keep one.")
     length = min(recipe.length, shape.max_length)
     config = PretrainConfig(shape, objective, optimizer, recipe.batch, length, steps=None if units else steps)
-    config = override(config, overrides)
+    config = override(config, overrides, elsewhere)
     return replace(config, objective=config.objective.resolved(load))
+
+
+def sources(objective: Objective) -> dict[str, str]:
+    """The objective's settings that name a trained model, such as a teacher."""
+    named = [setting.name for setting in dataclasses.fields(objective) if setting.metadata.get("source")]
+    return {name: getattr(objective, name) for name in named}

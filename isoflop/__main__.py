@@ -1,0 +1,3 @@
+from isoflop.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,122 @@
+"""One pre-training run, from scratch or continued."""
+
+import logging
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from isoflop.data.store import TokenStore
+from isoflop.files import digest
+from isoflop.models.stack import Parameters
+from isoflop.objectives.base import Batch, Objective
+from isoflop.pretrained import Model
+from isoflop.runs.folder import RunFolder
+from isoflop.runs.provenance import definitions
+from isoflop.settings import to_record
+from isoflop.training.devices import Execution, Trainer
+from isoflop.training.flops import COUNTER_VERSION
+from isoflop.training.loading import fingerprint, load, transfer
+from isoflop.training.loop import Job, Metrics, averages, train
+from isoflop.training.recipes import PretrainConfig, sources
+from isoflop.training.step import Clock
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Pretraining:
+    """A run that is ready to start."""
+
+    config: PretrainConfig
+    store: TokenStore
+    execution: Execution
+    start: Model | None = None
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        """All that decides the result, and nothing else: no path, and not the unit in which its size was given."""
+        config = self.config
+        settings = to_record(replace(config, budget=None, tokens=None, steps=config.step_count()))
+        objective = {"name": type(config.objective).__name__, "code": _code_hash(config.objective)}
+        objective |= {name: fingerprint(load(source)) for name, source in sources(config.objective).items()}
+        return {
+            **{name: value for name, value in settings.items() if name not in ("budget", "tokens")},
+            "objective": settings["objective"] | objective,
+            "corpus": self.store.hash,
+            "start": self.start and fingerprint(self.start),
+            "counter": COUNTER_VERSION,
+        }
+
+    def check(self) -> None:
+        """Finds what is wrong before any training."""
+        self.config.objective.check(self.config.model, self.store.tokenizer.special)
+        self.config.step_count()
+        self._trainer()
+        self._batch("train", 0)
+
+    def run(self, folder: Path, label: str) -> dict[str, Any]:
+        """Trains, resumes or skips, and returns the result."""
+        config, run = self.config, RunFolder(folder)
+        with run.claim(self.record):
+            if result := run.result():
+                return result
+            self.store.tokenizer.save(run.tokenizer)
+            trainer, flops = self._trainer(), config.price.flops
+            job = Job(
+                label=label,
+                trainer=trainer,
+                optimizer=config.optimizer,
+                seed=config.seed,
+                steps=config.step_count(),
+                batch=lambda step: self._batch("train", step),
+                spent=lambda steps: {"flops": steps * flops, "tokens": steps * config.batch * config.length},
+                convention=config.convention,
+                start=self._starting_parameters,
+                score=lambda parameters: self._validate(trainer, parameters),
+                scorings=self.execution.validations,
+                inputs={"corpus": self.store.hash, "tokenizer": self.store.tokenizer.hash},
+            )
+            result = train(job, run, self.execution)
+        if result["state"] == "finished":
+            loss = result["metrics"].get("loss")
+            validation = "" if loss is None else f", validation loss {loss:.3f}"
+            logger.info(f"{label}: {result['steps']:,} steps in {result['seconds']:.0f} s{validation}")
+        return result
+
+    def _trainer(self) -> Trainer:
+        config, special = self.config, self.store.tokenizer.special
+        return Trainer(
+            config.model, config.objective, config.optimizer, special, config.batch, config.length, self.execution
+        )
+
+    def _starting_parameters(self, parameters: Parameters) -> Parameters:
+        parameters = self.config.objective.starting_parameters(parameters, self.config.model, load)
+        if self.start is None:
+            return parameters
+        started = transfer(self.start.parameters, parameters)
+        if fresh := [name for name in parameters if started[name] is parameters[name]]:
+            logger.warning(f"The model has no weights for {', '.join(fresh)}, which start anew.")
+        return started
+
+    def _batch(self, split: str, step: int) -> Batch:
+        config = self.config
+        seed = config.seed if split == "train" else 0  # every run is validated on the same examples and masks
+        indices = step * config.batch + np.arange(config.batch)
+        return config.objective.examples(config.length).batch(self.store, split, seed, indices)
+
+    def _validate(self, trainer: Trainer, parameters: Parameters) -> Metrics:
+        if not self.store.tokens("validation"):
+            return {}
+        return averages(
+            trainer.evaluate(parameters, self._batch("validation", step), Clock(0, step, 0))[0]
+            for step in range(self.execution.validation_batches)
+        )
+
+
+def _code_hash(objective: Objective) -> str | None:
+    """Identifies a user's own objective by its code, so that editing it never reuses a stale run."""
+    own = [kind for kind in type(objective).__mro__[:-1] if not kind.__module__.startswith("isoflop.")]
+    return digest([definitions(kind) for kind in own]) if own else None

@@ -1,0 +1,124 @@
+"""Turns what a user asked for, by name and `key=value`, into a pre-training run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from isoflop.data.tokenizer import Tokenizer
+from isoflop.files import require_unused
+from isoflop.models.config import ModelConfig
+from isoflop.models.presets import PRESETS
+from isoflop.objectives.base import Objective
+from isoflop.pretrained import Model
+from isoflop.runs.folder import RunFolder
+from isoflop.settings import keys, override, require, section
+from isoflop.training.corpus import Corpus, TokenizerConfig
+from isoflop.training.devices import Execution, choose_devices, set_up
+from isoflop.training.loading import load
+from isoflop.training.pretraining import Pretraining
+from isoflop.training.recipes import CONTINUED, PretrainConfig, pretrain_config, sources
+
+Overrides = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    """A run's settings before its tokenizer is known."""
+
+    config: PretrainConfig
+    tokenizer: TokenizerConfig
+    execution: Execution
+    start: Model | None
+
+    @property
+    def trained_model(self) -> Model | None:
+        """The model to continue or to learn from, whose vocabulary the run must keep."""
+        return self.start or next(map(load, sources(self.config.objective).values()), None)
+
+    def choose_tokenizer(self, corpus: Corpus) -> Tokenizer:
+        trained = self.trained_model
+        return corpus.tokenizer(self.tokenizer, self.config.model.vocabulary_size, trained and trained.tokenizer)
+
+    def fitted(self, tokenizer: Tokenizer) -> PretrainConfig:
+        trained = self.trained_model
+        size = trained.config.vocabulary_size if trained else tokenizer.size
+        return replace(self.config, model=replace(self.config.model, vocabulary_size=size))
+
+
+def open_model(model: str | Path | ModelConfig) -> Model | None:
+    """The trained model that `model` names, or None for a preset. A bare name is always a preset."""
+    if isinstance(model, ModelConfig):
+        return None
+    if isinstance(model, str) and "/" not in model and model != ".":
+        if model not in PRESETS and Path(model).is_dir():
+            return load(Path(model))
+        require(
+            not Path(model).is_dir() or RunFolder(model).provenance() is None,
+            f"'{model}' is both a preset and a run here. Write ./{model} for the run, or rename it.",
+        )
+        return None
+    return load(model)
+
+
+def request(
+    model: str | ModelConfig | Model, objective: str | Objective, overrides: Overrides, elsewhere: Sequence[str] = ()
+) -> Request:
+    """Sends each key to the settings that have it."""
+    start = model if isinstance(model, Model) else None
+    shape = model.config if isinstance(model, Model) else model
+    overrides = {"tokenizer.source" if key == "tokenizer" else key: value for key, value in overrides.items()}
+    others = [*keys(Execution()), *(f"tokenizer.{key}" for key in keys(TokenizerConfig()))]
+    own = {key: value for key, value in overrides.items() if key not in others}
+    execution = override(Execution(), {key: overrides[key] for key in keys(Execution()) if key in overrides})
+    set_up(execution.deterministic)
+    return Request(
+        pretrain_config(shape, objective, own, CONTINUED if start else None, [*others, *elsewhere]),
+        override(TokenizerConfig(), section(overrides, "tokenizer")),
+        execution,
+        start,
+    )
+
+
+def pretrain(
+    model: str | Path | ModelConfig,
+    objective: str | Objective,
+    corpus: Sequence[str | Path] | str | Path,
+    out: str | Path,
+    overrides: Overrides | None = None,
+) -> dict[str, Any]:
+    """Pre-trains a preset from scratch, or continues a trained model, and returns the result.
+
+    The run's size is the override `budget` (FLOPs), `tokens` or `steps`. Calling again resumes.
+    """
+    out = Path(out)
+    asked = request(open_model(model) or model, objective, overrides or {})  # type: ignore[arg-type]
+    choose_devices(asked.config.batch, asked.execution)
+    if RunFolder(out).config() is None:
+        require_unused(out, apart_from=RunFolder(out).data.name)
+    texts = Corpus([corpus] if isinstance(corpus, str | Path) else corpus, RunFolder(out).data)
+    tokenizer = asked.choose_tokenizer(texts)
+    config = asked.fitted(tokenizer)
+    config.step_count()
+    run = Pretraining(config, texts.store(tokenizer), asked.execution, asked.start)
+    run.check()
+    return run.run(out, out.name)
+
+
+def flops(
+    model: str | Path | ModelConfig, objective: str | Objective, overrides: Overrides | None = None
+) -> dict[str, Any]:
+    """Prices a run without allocating it. Unless a size is given, it is the published run's, or else one step."""
+    config = request(open_model(model) or model, objective, overrides or {}).config  # type: ignore[arg-type]
+    steps, price = config.step_count() if config.is_sized else 1, config.price
+    return {
+        "flops": steps * price.flops,
+        "flops_per_step": price.flops,
+        "convention": config.convention,
+        "steps": steps,
+        "batch": config.batch,
+        "length": config.length,
+        "tokens": steps * config.batch * config.length,
+        "parameters": price.parameters,
+        "trained_parameters": price.trained_parameters,
+    }
