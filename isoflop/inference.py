@@ -97,7 +97,7 @@ def _run(model: Model, rows: list[list[int]], discriminate: bool = False) -> lis
     keys = ("backbone", "discriminator_head") if discriminate else ("backbone",)
     parameters = jax.device_put({key: model.parameters[key] for key in keys})
     lengths = [min(max(_power_of_two(len(ids)), SHORTEST_BUCKET), model.config.max_length) for ids in rows]
-    results = {}
+    results: dict[int, np.ndarray] = {}
     for length in set(lengths):
         bucket = [number for number, padded in enumerate(lengths) if padded == length]
         size = min(_power_of_two(len(bucket)), max(1, BATCH_TOKENS // length))

@@ -115,6 +115,9 @@ def _standard_names(family: Family, config: ModelConfig, tensors: Tensors) -> Te
             named[family.prefix + name if name.partition(".")[0] in modules else name] = tensor
     for copy, name in family.copies.items():
         _merge(named, copy, name)
+        if copy in named and copy.endswith(".bias"):
+            logger.warning(f"{copy} differs from {name}, and is left out, as it is in Transformers.")
+            del named[copy]
     return named
 
 

@@ -4,7 +4,9 @@ import json
 import re
 from pathlib import Path
 
-import safetensors.numpy
+import jax.numpy as jnp
+import numpy as np
+import safetensors
 from flax.serialization import msgpack_restore
 from flax.traverse_util import flatten_dict
 
@@ -13,6 +15,15 @@ from isoflop.errors import UserError
 from isoflop.hub.tensors import Tensors
 
 FORMATS = ("model.safetensors", "flax_model.msgpack")  # in order of preference; either may be sharded
+DTYPES = {
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "BOOL": "bool",
+}
 
 
 def read_weights(source: str | Path) -> Tensors | None:
@@ -41,10 +52,15 @@ def _read_file(file: Path) -> Tensors:
         if file.suffix == ".msgpack":
             tensors = flatten_dict(msgpack_restore(file.read_bytes()), sep=".")
         else:
-            tensors = safetensors.numpy.load_file(file)
+            tensors = {name: _array(**entry) for name, entry in safetensors.deserialize(file.read_bytes())}
     except Exception as error:  # neither library has one class for a bad file
         raise UserError(f"{file.name} is missing or damaged ({error}). Fetch the model again.") from error
     return {_current_name(name): tensor.T if name.endswith(".kernel") else tensor for name, tensor in tensors.items()}
+
+
+def _array(dtype: str, shape: list[int], data: bytes) -> np.ndarray:
+    """The NumPy reader in safetensors lacks the float types that only JAX has."""
+    return np.frombuffer(data, jnp.dtype(DTYPES[dtype])).reshape(shape)
 
 
 def _current_name(name: str) -> str:

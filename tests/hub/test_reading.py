@@ -1,0 +1,162 @@
+"""The forms that checkpoints come in, and those that are refused."""
+
+import json
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax.serialization import msgpack_serialize
+from flax.traverse_util import unflatten_dict
+from safetensors.numpy import load_file, save_file
+
+from isoflop.errors import UserError
+from isoflop.hub.reading import read_model
+from isoflop.hub.writing import export
+
+QUERY = "bert.encoder.layer.1.attention.self.query.weight"
+WORDS = "bert.embeddings.word_embeddings.weight"
+
+
+@pytest.fixture(scope="module")
+def model(small_model):
+    return small_model("bert-base", ["vocabulary_head", "pooler", "pair_head"])
+
+
+@pytest.fixture(scope="module")
+def original(model, tmp_path_factory):
+    return export(model, tmp_path_factory.mktemp("original"))
+
+
+@pytest.fixture
+def tensors(original):
+    return load_file(original / "model.safetensors")
+
+
+@pytest.fixture
+def folder_with(original, tmp_path):
+    """The export with changes to its config, and with other weights or none."""
+
+    def write(tensors=None, **changes):
+        folder = shutil.copytree(original, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+        (folder / "config.json").write_text(json.dumps(json.loads((original / "config.json").read_text()) | changes))
+        if tensors:
+            save_file(tensors, folder / "model.safetensors")
+        return folder
+
+    return write
+
+
+def assert_equal(actual, expected):
+    jax.tree.map(lambda *pair: np.testing.assert_array_equal(*pair, strict=True), actual, expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float16, jnp.bfloat16, jnp.float8_e4m3fn])
+def test_shards_of_any_float_type(dtype, model, tensors, folder_with):
+    folder = folder_with()
+    shards = {name: f"model-{number % 2}.safetensors" for number, name in enumerate(tensors)}
+    for shard in set(shards.values()):
+        save_file({name: tensors[name].astype(dtype) for name in tensors if shards[name] == shard}, folder / shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    expected = jax.tree.map(lambda leaf: leaf.astype(dtype).astype(np.float32), model.parameters)
+    assert_equal(read_model(folder).parameters, expected)
+
+
+def test_flax_weights(model, tensors, folder_with):
+    def flax_name(name):
+        leaf = "scale" if "LayerNorm" in name else "embedding" if "_embeddings" in name else "kernel"
+        return name.replace(".weight", f".{leaf}")
+
+    del tensors["cls.predictions.decoder.bias"]
+    tree = {flax_name(name): each.T if "kernel" in flax_name(name) else each for name, each in tensors.items()}
+    folder = folder_with()
+    (folder / "flax_model.msgpack").write_bytes(msgpack_serialize(unflatten_dict(tree, sep=".")))
+    assert_equal(read_model(folder).parameters, model.parameters)
+
+
+def test_old_names_no_prefix_and_copies(model, tensors, folder_with, caplog):
+    tensors |= {"cls.predictions.decoder.weight": tensors[WORDS], "bert.embeddings.position_ids": np.arange(64)}
+    old = {
+        name.removeprefix("bert.").replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): tensor
+        for name, tensor in tensors.items()
+    }
+    assert_equal(read_model(folder_with(old, architectures=None)).parameters, model.parameters)
+    assert not caplog.records
+
+
+def test_an_output_matrix_of_its_own_is_kept(tensors, folder_with):
+    read = read_model(folder_with(tensors | {"cls.predictions.decoder.weight": tensors[WORDS] + 1}))
+    assert not read.config.tied_output
+    assert_equal(read.parameters["vocabulary_head"]["output"]["kernel"], tensors[WORDS].T + 1)
+
+
+def test_of_two_unequal_biases_the_output_layer_s_is_kept(model, tensors, folder_with, caplog):
+    tensors["cls.predictions.bias"] += 1
+    assert_equal(read_model(folder_with(tensors)).parameters, model.parameters)
+    assert "cls.predictions.bias differs" in caplog.text
+
+
+def test_absent_and_foreign_heads_are_reported(tensors, folder_with, caplog):
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("cls.")}
+    read = read_model(folder_with(tensors | {"crf.transitions": np.zeros(3)}, architectures=["BertForMaskedLM"]))
+    assert set(read.parameters) == {"backbone", "pooler"}
+    assert "vocabulary_head" in caplog.text and "crf.transitions" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gpt2"}, "architecture is 'gpt2'"),
+        ({"model_type": None}, "model_type"),
+        ({"position_embedding_type": "relative_key"}, "relative_key"),
+        ({"hidden_act": "mish"}, 'hidden_act="mish"'),
+        ({"is_decoder": True}, "is_decoder=true"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"hidden_size": "wide"}, "must be a whole number"),
+        ({"model_type": "albert", "num_hidden_groups": 3}, "num_hidden_groups=3"),
+        ({"model_type": "llama", "rope_scaling": {"type": "yarn"}}, "yarn"),
+        ({"model_type": "modernbert", "mlp_bias": True}, "mlp_bias=true"),
+        ({"model_type": "modernbert", "layer_types": ["sliding_attention"] * 2}, "layer_types"),
+        ({"vocab_size": 100}, "tokenizer has 150 ids"),
+        ({"num_hidden_layers": 3}, r"lack bert\.encoder\.layer\.2"),
+        ({"num_hidden_layers": 1}, r"no place for the weights bert\.encoder\.layer\.1"),
+        ({"intermediate_size": 32}, r"shape \(24, 16\), where config.json calls for \(32, 16\)"),
+    ],
+)
+def test_refuses_config(changes, message, tensors, folder_with):
+    with pytest.raises(UserError, match=message):
+        read_model(folder_with(tensors, **changes))
+
+
+def test_refuses_half_a_head(tensors, folder_with):
+    del tensors["cls.seq_relationship.bias"]
+    with pytest.raises(UserError, match=r"lack cls\.seq_relationship\.bias"):
+        read_model(folder_with(tensors))
+
+
+def test_refuses_integer_weights(tensors, folder_with):
+    with pytest.raises(UserError, match="int8"):
+        read_model(folder_with(tensors | {QUERY: tensors[QUERY].astype(np.int8)}))
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        ("pytorch_model.bin", r"python -c .*BertForPreTraining\.from_pretrained"),
+        ("model.safetensors", "model.safetensors is missing or damaged"),
+        ("flax_model.msgpack", "flax_model.msgpack is missing or damaged"),
+        ("model.safetensors.index.json", "index.json is damaged"),
+        ("config.json", "config.json is damaged"),
+    ],
+)
+def test_refuses_file(file, message, folder_with):
+    folder = folder_with()
+    (folder / file).write_bytes(b"version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(UserError, match=message):
+        read_model(folder)
+
+
+def test_refuses_a_folder_of_something_else(tmp_path):
+    with pytest.raises(UserError, match=r"no config\.json"):
+        read_model(tmp_path)
