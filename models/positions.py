@@ -25,7 +25,7 @@ def rotary_table(config: ModelConfig, base: float, length: int) -> jax.Array:
 
 
 def rotate(vectors: jax.Array, table: jax.Array) -> jax.Array:
-    """Turns `vectors` [batch, length, heads, head width] by the table's rows [batch or 1, length, 2, head width / 2]."""
+    """Turns `vectors` [batch, length, heads, head width] by table rows [batch or 1, length, 2, head width / 2]."""
     cosines, sines = table[:, :, None, 0], table[:, :, None, 1]
     first, second = jnp.split(vectors, 2, axis=-1)
     return jnp.concatenate([first * cosines - second * sines, second * cosines + first * sines], axis=-1)

@@ -12,7 +12,6 @@ from isoflop.objectives.base import Batch
 from isoflop.objectives.finetuning import Labelled
 from isoflop.tasks.task import Kind, Split
 
-SHORTEST_BUCKET = 32
 # Rows are sorted by length within groups of this many batches: little padding, and still a new mix every epoch.
 BATCHES_PER_GROUP = 20
 
@@ -32,6 +31,7 @@ class Examples:
     examples: list[Example]
     shape: Labelled  # with the greatest length
     pad: int
+    shortest: int  # no batch is padded to less
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -40,7 +40,7 @@ class Examples:
     def bucket(self, indices: np.ndarray) -> int:
         """The padded length: a power of two, so that few programs are compiled."""
         longest = int(self.lengths[indices].max())
-        return min(max(SHORTEST_BUCKET, 1 << (longest - 1).bit_length()), self.shape.length)
+        return min(max(self.shortest, 1 << (longest - 1).bit_length()), self.shape.length)
 
     def batch(self, indices: np.ndarray, rows: int) -> Batch:
         """The examples at `indices`, followed by rows that do not count."""

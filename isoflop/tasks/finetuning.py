@@ -32,6 +32,8 @@ logger = logging.getLogger(__name__)
 
 OBJECTIVES = {"classification": Classification, "similarity": Similarity, "tagging": Tagging}
 LONGER_TASKS = ("rte", "stsb")  # the ELECTRA paper gives these 10 epochs, and the others 3
+SHORTEST_BUCKET = 32
+COMPILATION_FLOPS = 1e12  # a run smaller than this gains less from a second padded length than compiling it costs
 FEWEST_STEPS = 150  # unless the epochs are given: three epochs of a small file are too few updates
 
 
@@ -173,7 +175,9 @@ class Finetuning:
 
     def _examples(self, split: Split) -> Examples:
         encoded = encode(split, self.task.kind, self.tokenizer, self._length)
-        return Examples(encoded, self._objective.examples(self._length), self.tokenizer.special.pad)
+        flops = 72 * self.model.layers * self.model.width**2 * self._steps * self.config.batch * self._length
+        shortest = self._length if flops < COMPILATION_FLOPS else SHORTEST_BUCKET
+        return Examples(encoded, self._objective.examples(self._length), self.tokenizer.special.pad, shortest)
 
     def _score(self, trainer: Trainer, parameters: Parameters) -> Metrics:
         splits = self.task.dev.items()

@@ -110,7 +110,7 @@ def _scale_by_aspect(ratio: float) -> optax.GradientTransformation:
 
 
 def _scale_by_depth(decay: float) -> optax.GradientTransformation:
-    """ELECTRA's layer-wise rates: of L layers, layer i gets decay ** (L + 1 - i), and the embeddings decay ** (L + 2)."""
+    """ELECTRA's rates: of L layers, layer i gets decay ** (L + 1 - i), and the embeddings decay ** (L + 2)."""
 
     def scale(updates: Any, parameters: Any) -> Any:
         paths = jax.tree.leaves_with_path(updates["backbone"])

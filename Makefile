@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+
+.PHONY: quickstart test test-slow lint benchmark
+
+quickstart: $(VENV)/.has-quickstart
+	$(BIN)/isoflop run quickstart --out runs/quickstart
+
+test: $(VENV)/.has-test $(VENV)/.has-quickstart
+	$(BIN)/pytest
+
+test-slow: $(VENV)/.has-test $(VENV)/.has-quickstart $(VENV)/.has-peers
+	$(BIN)/pytest -m "slow or peer or hub"
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(VENV)/.has-peers
+	$(BIN)/python -m benchmarks.pretraining
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# Installs isoflop with the extra that the target names.
+$(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	touch $@
