@@ -1,5 +1,7 @@
 """The three backbones: what pre-training hands on to a task."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,20 @@ from isoflop.models.noise import Noise, dropout, fold
 from isoflop.models.stack import Stack
 
 
+def _anchored(create: nn.initializers.Initializer) -> nn.initializers.Initializer:
+    """Starts all rows near one vector.
+
+    Without biases, rotary attention can attend by position alone only through what all tokens have in common. A small
+    model that must first learn such a part spends much of its budget at the loss of word frequencies.
+    """
+
+    def anchored(key: jax.Array, shape: Any, dtype: Any = jnp.float32) -> jax.Array:
+        rows = create(key, (shape[0] + 1, shape[1]), dtype)
+        return rows[0] + rows[1:] / 2
+
+    return anchored  # type: ignore[return-value]
+
+
 class Embeddings(nn.Module):
     config: ModelConfig
 
@@ -19,7 +35,8 @@ class Embeddings(nn.Module):
         # Tables whose logits are scaled down start that much larger, as T5's does.
         gain = width**0.5 if config.scale_output or not config.tied_output else 1.0
         create = initializer(config, width, gain)
-        self.words = self.param("words", create, (config.vocabulary_size, width))
+        anchored = config.positions == "rotary" and config.initializer == "fan_in"
+        self.words = self.param("words", _anchored(create) if anchored else create, (config.vocabulary_size, width))
         if config.positions == "learned":
             self.positions = self.param("positions", create, (config.position_offset + config.max_length, width))
         if config.segments:

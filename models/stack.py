@@ -48,17 +48,17 @@ class Stack(nn.Module):
 
         if config.kernels.unroll:
             leaves, structure = jax.tree.flatten(blocks)
-            each = [structure.unflatten(row) for row in zip(*map(jnp.unstack, leaves), strict=True)]
+            each = [jax.tree.unflatten(structure, row) for row in zip(*map(jnp.unstack, leaves), strict=True)]
             for index in range(self.layers - 1):
                 hidden = layer(hidden, each[index % len(each)], index)
             last = (each[-1], self.layers - 1)
             hidden = layer(hidden, *last, at) if config.kernels.shortcuts else gather(layer(hidden, *last), at)
         else:
-            shared = jax.tree.map(lambda stacked: stacked[0], blocks) if config.shared_block else None
+            shared = jax.tree.map(lambda stacked: stacked[0], blocks) if config.shared_block else {}
             hidden, _ = jax.lax.scan(
                 lambda hidden, row: (layer(hidden, shared or row[0], row[1]), None),
                 hidden,
-                (None if shared else blocks, jnp.arange(self.layers)),
+                ({} if shared else blocks, jnp.arange(self.layers)),
             )
             hidden = gather(hidden, at)
 

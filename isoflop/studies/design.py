@@ -102,9 +102,8 @@ def design(
         requests[label] = request(models[model], arm.objective, chosen, elsewhere=STUDY_KEYS)
     conventions = {asked.config.convention for asked in requests.values()}
     require(len(conventions) == 1, "The arms count FLOPs by different conventions. Set one for the whole study.")
-    return Design(
-        name, requests, corpus or own["corpus"], tasks or own["tasks"], budgets, seeds, finetune_seeds, finetune
-    )
+    corpus, tasks = own["corpus"] if corpus is None else corpus, own["tasks"] if tasks is None else tasks
+    return Design(name, requests, corpus, tasks, budgets, seeds, finetune_seeds, finetune)
 
 
 def _distinct(key: str, value: Any, kind: type) -> tuple:

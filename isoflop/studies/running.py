@@ -68,7 +68,7 @@ def run(
     if not (out / FILE_NAME).exists():
         require_unused(out, apart_from=DATA)
     for request in asked.arms.values():
-        choose_devices(request.config.batch, request.execution)
+        choose_devices(request.config.model, request.config.batch, request.execution)
     sources = paths(asked.tasks, out / DATA)
     loaded = load_tasks(sources) if sources else []
     asked.check_tasks(loaded)

@@ -63,8 +63,8 @@ def status(folder: Path | str) -> list[RunStatus]:
 def _run_status(folder: Path) -> RunStatus:
     run = RunFolder(folder)
     state, last = run_state(run), run.last_metrics() or {}
-    step = (run.result() or {}).get("steps", last.get("step", 0))
-    steps = (run.config() or {}).get("steps", step)
+    step: int = (run.result() or last).get("steps") or last.get("step", 0)
+    steps = int((run.config() or {}).get("steps", step))
     seconds_left = None
     if state in ("running", "interrupted") and step and "seconds" in last:
         seconds_left = last["seconds"] / step * (steps - step)

@@ -21,8 +21,10 @@ from isoflop.training.optimizers import OptimizerConfig, Schedule
 from isoflop.training.step import Clock, Learner, Ratios, State
 
 AXIS = "data"
-# Activations (tokens x width) of a pass on a CPU: enough for full-speed products, few enough to stay in the cache.
-CPU_PASS_SIZE = 2**17
+# On a CPU, a narrow model runs one device per core, in passes whose activations (tokens x width) stay in the cache.
+NARROW_WIDTH, NARROW_PASS_SIZE = 384, 2**17
+# A wide one's products fill every core anyway, and each further device or pass would cost a sweep over its weights.
+WIDE_PASS_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ def set_up(deterministic: bool = False) -> int | None:
 
 @cache
 def _set_up_once() -> int | None:
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "isoflop" / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
@@ -62,7 +64,7 @@ def _set_up_once() -> int | None:
         trim_threshold, mmap_max, arena_max = -1, -4, -8
         for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
             ctypes.CDLL(None).mallopt(option, value)
-    if jax.config.jax_num_cpu_devices > 0 or "host_platform_device_count" in os.environ.get("XLA_FLAGS", ""):
+    if jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in os.environ.get("XLA_FLAGS", ""):
         return None
     # Cores that each run their own rows wait for each other once a step, and not once an operation.
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -73,12 +75,12 @@ def _set_up_once() -> int | None:
     return min(cores, 4)
 
 
-def choose_devices(batch: int, execution: Execution) -> tuple[jax.Device, ...]:
+def choose_devices(model: ModelConfig, batch: int, execution: Execution) -> tuple[jax.Device, ...]:
     cores = set_up(execution.deterministic)
     devices = jax.local_devices()
     count = execution.devices or len(devices)
     if cores and devices[0].platform == "cpu" and not execution.devices:
-        count = _largest_divisor(batch, cores)
+        count = _largest_divisor(batch, cores) if model.width <= NARROW_WIDTH else 1
     require(
         batch % count == 0,
         f"A batch of {batch} does not divide over {count} devices. Use a multiple of {count}, or set devices=N.",
@@ -125,11 +127,12 @@ class Trainer:
         length: int,
         execution: Execution,
     ) -> None:
-        self.devices = choose_devices(batch, execution)
+        self.devices = choose_devices(model, batch, execution)
         self.kernels = choose_kernels(self.devices[0], execution)
         micro_batch = execution.micro_batch
         if micro_batch is None and self.kernels.backend == "cpu":
-            micro_batch = _largest_divisor(batch // len(self.devices), max(CPU_PASS_SIZE // model.width, 512) // length)
+            tokens = NARROW_PASS_SIZE // model.width if model.width <= NARROW_WIDTH else WIDE_PASS_TOKENS
+            micro_batch = _largest_divisor(batch // len(self.devices), tokens // length)
         # The rate reaches the step through its clock, and must not tell programs apart.
         optimizer = replace(optimizer, learning_rate=1.0, schedule=Schedule())
         self.learner = Learner(replace(model, kernels=self.kernels), objective, optimizer, special, micro_batch, AXIS)

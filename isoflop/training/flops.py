@@ -33,7 +33,7 @@ class Price:
 
 def placeholder_tokens(model: ModelConfig) -> SpecialTokens:
     """Special ids for pricing and timing without a tokenizer. No price depends on them."""
-    return SpecialTokens(model.vocabulary_size, 0, 1, 2, 3, sentinels=tuple(range(4, 104)), all=tuple(range(104)))
+    return SpecialTokens(model.vocabulary_size, 0, 1, 2, 3, sentinels=(4,) * model.max_length, all=tuple(range(5)))
 
 
 def count_products(jaxpr: Jaxpr) -> int:

@@ -125,7 +125,8 @@ class _Log:
     def __init__(self, job: Job, run: RunFolder, show: Callable[[dict[str, Any]], None]) -> None:
         self._job, self._run, self._show, self._clock = job, run, show, time.monotonic()
         earlier = run.metrics()
-        self.step, self.seconds = (earlier[-1]["step"], earlier[-1]["seconds"]) if earlier else (0, 0.0)
+        self.step: int = earlier[-1]["step"] if earlier else 0
+        self.seconds: float = earlier[-1]["seconds"] if earlier else 0.0
         self._first_loss = earlier[0]["loss"] if earlier else None
 
     def learning_rate(self, step: int) -> float:

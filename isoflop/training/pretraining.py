@@ -6,10 +6,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from isoflop.data.store import TokenStore
 from isoflop.files import digest
+from isoflop.models.noise import Noise
 from isoflop.models.stack import Parameters
 from isoflop.objectives.base import Batch, Objective
 from isoflop.pretrained import Model
@@ -55,7 +58,10 @@ class Pretraining:
         self.config.objective.check(self.config.model, self.store.tokenizer.special)
         self.config.step_count()
         self._trainer()
-        self._batch("train", 0)
+        objective, special, rows = self.config.objective, self.store.tokenizer.special, jnp.arange(self.config.batch)
+        for split in ("train", "validation") if self.store.tokens("validation") else ("train",):
+            batch = self._batch(split, 0)
+        jax.eval_shape(lambda batch: objective.prepare(batch, special, Noise.of(0, 0, rows)), batch)
 
     def run(self, folder: Path, label: str) -> dict[str, Any]:
         """Trains, resumes or skips, and returns the result."""

@@ -38,7 +38,8 @@ class Request:
 
     def choose_tokenizer(self, corpus: Corpus) -> Tokenizer:
         trained = self.trained_model
-        return corpus.tokenizer(self.tokenizer, self.config.model.vocabulary_size, trained and trained.tokenizer)
+        required = trained.tokenizer if trained else None
+        return corpus.tokenizer(self.tokenizer, self.config.model.vocabulary_size, required)
 
     def fitted(self, tokenizer: Tokenizer) -> PretrainConfig:
         trained = self.trained_model
@@ -93,7 +94,7 @@ def pretrain(
     """
     out = Path(out)
     asked = request(open_model(model) or model, objective, overrides or {})  # type: ignore[arg-type]
-    choose_devices(asked.config.batch, asked.execution)
+    choose_devices(asked.config.model, asked.config.batch, asked.execution)
     if RunFolder(out).config() is None:
         require_unused(out, apart_from=RunFolder(out).data.name)
     texts = Corpus([corpus] if isinstance(corpus, str | Path) else corpus, RunFolder(out).data)

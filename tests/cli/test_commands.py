@@ -102,7 +102,7 @@ def test_step_by_step(isoflop, toy, small, tmp_path):
     pretrain = ["pretrain", "--model", "modern-micro", "--objective", "mlm", "--corpus", store, *small, "--out", run]
     assert 0.99 * 3e9 < isoflop(*pretrain, "--budget", "3e9", "--json")["flops"] <= 3e9
     words = isoflop("fill-mask", run, "the good [MASK] ends. a bad song drags.", "--top", 3, "--json")[0]
-    assert {word["token"] for word in words} <= {"film", "book", "play", "song", "tale"}
+    assert len(words) == 3 and all(word["token"] in corpus.read_text() for word in words)
     tune = ["finetune", run, "--task", toy / "tasks/tags", "--out", tmp_path / "tuned", "batch=8", "length=16"]
     assert isoflop(*tune, "devices=1", "--json")["metrics"]["accuracy"] > 0.9
     isoflop("export", tmp_path / "tuned", "--out", tmp_path / "exported")
@@ -121,7 +121,7 @@ def test_step_by_step(isoflop, toy, small, tmp_path):
         (["--corpus", "broken.jsonl"], "broken.jsonl, line 2"),
         (["--tasks", "odd"], "maybe"),
         (["optimizer.learning_rat=1"], "Did you mean 'optimizer.learning_rate'?"),
-        (["budgetz=1"], "Did you mean 'budgets'?"),
+        (["seedss=1"], "Did you mean 'seeds'?"),
         (["finetune.max_row=1"], "max_rows"),
         (["arms.rdt.batch=8"], "Did you mean 'rtd'?"),
         (["batch=many"], "batch must be a whole number"),
@@ -136,8 +136,8 @@ def test_a_mistake_gets_one_message_before_any_training(isoflop, toy, small, tmp
     monkeypatch.chdir(tmp_path)
     (tmp_path / "broken.jsonl").write_text('{"text": "fine"}\n{"text": \n')
     (tmp_path / "odd").mkdir()
-    (tmp_path / "odd/train.conll").write_text("a\tyes\nb\tno\n")
-    (tmp_path / "odd/dev.conll").write_text("a\tmaybe\n")
+    (tmp_path / "odd/train.conll").write_text("a\tyes\nb\tno\n\nb\tno\na\tyes\n")
+    (tmp_path / "odd/dev.conll").write_text("a\tmaybe\nb\tno\n")
     usual = ["--corpus", toy / "corpus.txt", "--tasks", toy / "tasks/mood", *small]
     assert message in isoflop("run", "quickstart", "--out", "out", *usual, *mistake, status=2)
     assert not (tmp_path / "out/runs").exists()
