@@ -12,7 +12,7 @@ from isoflop.errors import unknown
 from isoflop.studies.definition import arm, study
 
 SIZES = {
-    "cpu": ("modern-tiny", [2.5e12, 1e13]),
+    "cpu": ("modern-tiny", [2e12, 8e12]),
     "gpu": ("modern-small", [1e15, 4e15, 1.6e16]),
     "small": ("electra-small", [8.9e16, 1.8e17, 3.6e17, 7.1e17, 1.4e18]),
     "base": ("electra-base", [6.4e19]),

@@ -67,7 +67,8 @@ def _stored(values: jax.Array) -> jax.Array:
 
     It never duplicates a division, and learns only after fusing that this one is by 1.
     """
-    return values / jax.lax.optimization_barrier(jnp.ones_like(values))
+    values, ones = jax.lax.optimization_barrier((values, jnp.ones_like(values)))
+    return values / ones
 
 
 def attend(

@@ -17,6 +17,15 @@ from isoflop.models.positions import RelativeBias, rotary_table
 Parameters = dict[str, Any]
 
 
+def unstack_matrices(parameters: Parameters) -> Parameters:
+    """Each stacked matrix as a tuple of layers. An unrolled stack takes either, and copies only the stacked kind."""
+
+    def unstack(path: jax.tree_util.KeyPath, leaf: jax.Array) -> Any:
+        return jnp.unstack(leaf) if leaf.ndim == 3 and jax.tree_util.DictKey("blocks") in path else leaf
+
+    return jax.tree.map_with_path(unstack, parameters)
+
+
 class Stack(nn.Module):
     config: ModelConfig
     layers: int
@@ -47,8 +56,9 @@ class Stack(nn.Module):
             return Block(config, parent=None).apply({"params": weights}, hidden, *arguments)  # type: ignore[return-value]
 
         if config.kernels.unroll:
-            leaves, structure = jax.tree.flatten(blocks)
-            each = [jax.tree.unflatten(structure, row) for row in zip(*map(jnp.unstack, leaves), strict=True)]
+            leaves, structure = jax.tree.flatten(blocks, is_leaf=lambda leaf: isinstance(leaf, tuple))
+            rows = (leaf if isinstance(leaf, tuple) else jnp.unstack(leaf) for leaf in leaves)
+            each = [jax.tree.unflatten(structure, row) for row in zip(*rows, strict=True)]
             for index in range(self.layers - 1):
                 hidden = layer(hidden, each[index % len(each)], index)
             last = (each[-1], self.layers - 1)

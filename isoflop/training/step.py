@@ -10,7 +10,7 @@ import optax
 from isoflop.data.special_tokens import SpecialTokens
 from isoflop.models.config import ModelConfig
 from isoflop.models.noise import Noise
-from isoflop.models.stack import Parameters
+from isoflop.models.stack import Parameters, unstack_matrices
 from isoflop.objectives.base import Batch, Network, Objective, Output, Ratio, Weights
 from isoflop.training.optimizers import OptimizerConfig, build_optimizer
 
@@ -70,6 +70,8 @@ class Learner:
         if self.micro_batch is None or self.micro_batch >= rows:
             gradients, ratios = gradient(trained, (batch, weights, noise))
         else:
+            # Layers are taken apart once a step, and not once a pass.
+            trained, restack = jax.vjp(unstack_matrices if self.model.kernels.unroll else dict, trained)
 
             def accumulate(total: Parameters, part: Any) -> tuple[Parameters, Ratios]:
                 gradients, ratios = gradient(trained, part)
@@ -78,7 +80,7 @@ class Learner:
             shape = (rows // self.micro_batch, self.micro_batch)
             parts = jax.tree.map(lambda array: array.reshape(*shape, *array.shape[1:]), (batch, weights, noise))
             gradients, ratios = jax.lax.scan(accumulate, optax.tree.zeros_like(trained), parts)
-            ratios = jax.tree.map(jnp.sum, ratios)
+            (gradients,), ratios = restack(gradients), jax.tree.map(jnp.sum, ratios)
         gradients, ratios = self._sum_devices((gradients, ratios))
         return gradients, {**ratios, "loss": (ratios["loss"][0], jnp.ones(()))}
 
