@@ -9,6 +9,7 @@ import logging
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -57,18 +58,20 @@ def read_file(path: Path) -> Iterator[str]:
     reader = _reader(path)
     assert reader is not None
     empty = 0
-    try:
+    with _reading(path):
         for text in reader(path):
             if document := text.replace("\r\n", "\n").strip():
                 yield document
             else:
                 empty += 1
-    except UnicodeDecodeError as error:
-        raise UserError(f"{_undecodable_place(path)}: not UTF-8 text. Save the file as UTF-8.") from error
-    except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"{path} cannot be read: {error}. Is it damaged, or only partly copied?") from error
     if empty:
         _warn_once(f"{path}: skipped {empty:,} rows with no text.")
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """The lines of any UTF-8 file, gzip'd or not."""
+    with _reading(path), _open_text(path) as file:
+        yield from file
 
 
 def corpus_hash(paths: Paths) -> str:
@@ -213,6 +216,16 @@ def _open_bytes(path: Path) -> Any:
 
 def _open_text(path: Path, errors: str = "strict") -> IO[str]:
     return io.TextIOWrapper(_open_bytes(path), encoding="utf-8-sig", errors=errors)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeDecodeError as error:
+        raise UserError(f"{_undecodable_place(path)}: not UTF-8 text. Save the file as UTF-8.") from error
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"{path} cannot be read: {error}. Is it damaged, or only partly copied?") from error
 
 
 def _undecodable_place(path: Path) -> str:
