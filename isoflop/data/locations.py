@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from isoflop.errors import UserError
 
@@ -46,9 +49,19 @@ def _is_on_hub(name: str) -> bool:
 
 def _download(name: str, patterns: Sequence[str]) -> Path:
     import huggingface_hub
+    from huggingface_hub.utils import tqdm
 
+    class Silent(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+
+    fetch = partial(huggingface_hub.snapshot_download, name, allow_patterns=list(patterns))
+    bars = None
+    with suppress(OSError, ValueError):  # raised unless the files are cached, when there is no progress to show
+        fetch(local_files_only=True)
+        bars = Silent
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+        return Path(fetch(tqdm_class=bars))
     except huggingface_hub.errors.GatedRepoError as error:
         raise UserError(f"'{name}' is gated. Accept its terms on the Hub, then run `hf auth login`.") from error
     except (OSError, ValueError) as error:

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
+from huggingface_hub.utils import tqdm
 
 from isoflop.data.locations import locate
 from isoflop.errors import UserError
@@ -41,3 +42,17 @@ def test_clash_is_refused_and_the_cure_works():
 def test_nothing_there(source, message):
     with pytest.raises(UserError, match=message):
         locate(source, [])
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_progress_is_shown_only_for_a_download(cached, monkeypatch, capsys):
+    def fetch(name, allow_patterns, local_files_only=False, tqdm_class=None):
+        if not local_files_only:
+            (tqdm_class or tqdm)(desc="Fetching", total=1).close()
+        elif not cached:
+            raise FileNotFoundError
+        return "snapshot"
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", fetch)
+    locate("org/model", [])
+    assert ("Fetching" in capsys.readouterr().err) != cached
