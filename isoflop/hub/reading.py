@@ -142,7 +142,8 @@ def _read_heads(
     """The class's heads that are not yet `known`, if the weights hold them."""
     table = {path: name for path, name in model_class.table.items() if path.partition("/")[0] not in known}
     if not any(name.startswith(theirs) for name in tensors for theirs in table.values()):
-        if declared and config.architecture == "encoder" and table:
+        is_word_table = config.architecture != "encoder" and config.tied_output  # such a head has no weights of its own
+        if declared and table and not is_word_table:
             logger.warning(f"config.json promises a {' and a '.join(model_class.heads)}, but the weights have none.")
         return {}
     output = tensors.get(f"{table.get('classifier/output') or table.get('tagger/output')}.weight")

@@ -160,3 +160,10 @@ def test_refuses_file(file, message, folder_with):
 def test_refuses_a_folder_of_something_else(tmp_path):
     with pytest.raises(UserError, match=r"no config\.json"):
         read_model(tmp_path)
+
+
+def test_warns_of_a_missing_output_matrix(small_model, tmp_path, caplog):
+    file = export(small_model("llama-2-7b", ["vocabulary_head"]), tmp_path / "out") / "model.safetensors"
+    save_file({name: tensor for name, tensor in load_file(file).items() if name != "lm_head.weight"}, file)
+    assert "vocabulary_head" not in read_model(file.parent).parameters
+    assert "promises a vocabulary_head" in caplog.text
