@@ -83,7 +83,8 @@ def _spell(tokenizer: Tokenizer, index: int) -> str:
 
 
 def _encode(model: Model, texts: Sequence[str]) -> list[list[int]]:
-    rows, limit = [encoded.ids for encoded in model.tokenizer.encode_inputs(texts)], model.config.max_length
+    tokenizer = model.tokenizer.framed_for(model.config.architecture)
+    rows, limit = [encoded.ids for encoded in tokenizer.encode_inputs(texts)], model.config.max_length
     for number, ids in enumerate(rows, start=1):
         which = "The text" if len(rows) == 1 else f"Text {number}"
         require(

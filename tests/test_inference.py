@@ -55,7 +55,7 @@ def test_hidden_states_keep_their_order_and_are_float32_without_padding(model):
 @pytest.mark.parametrize("name", ["t5-tiny", "llama-tiny"])
 def test_hidden_states_of_other_architectures(name, build):
     [states] = hidden_states(build(name), ["the cat"])
-    assert states.shape == (4, 16) and np.isfinite(states).all()
+    assert states.shape == (3, 16) and np.isfinite(states).all()
 
 
 def test_fill_mask(model):

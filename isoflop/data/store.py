@@ -68,7 +68,7 @@ class TokenStore:
         return len(self.split(split).tokens)
 
     def require_tokenizer(self, tokenizer: Tokenizer) -> None:
-        if tokenizer.hash != self.manifest["inputs"]["tokenizer"]:
+        if not tokenizer.stems_from(self.tokenizer):
             raise UserError(
                 f"The token store {self.folder} was made with another tokenizer. "
                 f"Use the one in {self.folder / SUBFOLDER}, or prepare the corpus again in another folder."

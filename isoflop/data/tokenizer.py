@@ -13,12 +13,17 @@ import tokenizers
 
 from isoflop.data.locations import locate
 from isoflop.data.special_tokens import SpecialTokens
-from isoflop.data.tokenizer_families import sentinel
+from isoflop.data.tokenizer_families import sentinel, set_template
 from isoflop.data.tokenizer_files import PATTERNS, ROLES, from_description, read_tokenizer
 from isoflop.errors import UserError
 from isoflop.files import digest
 
 SUBFOLDER = "tokenizer"  # where a token store and a run keep theirs
+# For one text and for two. The end token is all that these architectures see between documents in pre-training.
+GENERATIVE_TEMPLATES = {
+    "decoder": ("{eos_token} $A", "{eos_token} $A {eos_token} $B"),
+    "encoder_decoder": ("$A {eos_token}", "$A {eos_token} $B {eos_token}"),
+}
 
 
 @dataclass(frozen=True)
@@ -51,8 +56,6 @@ class Tokenizer:
         roles = self._roles
         end = roles.get("sep_token", roles.get("eos_token"))
         assert end is not None
-        names = itertools.takewhile(self._added.__contains__, map(sentinel, itertools.count()))
-        sentinels = tuple(self._added[name] for name in names)
         marked = [index for index, token in self._backend.get_added_tokens_decoder().items() if token.special]
         return SpecialTokens(
             vocabulary_size=self.size,
@@ -60,8 +63,8 @@ class Tokenizer:
             start=roles.get("cls_token", roles.get("bos_token")),
             end=end,
             mask=roles.get("mask_token"),
-            sentinels=sentinels,
-            all=tuple(sorted({*marked, *sentinels, *roles.values()})),
+            sentinels=self._sentinels,
+            all=tuple(sorted({*marked, *self._sentinels, *roles.values()})),
         )
 
     @cached_property
@@ -124,6 +127,24 @@ class Tokenizer:
             segments += [segment] * len(part)
         return ids, segments
 
+    def framed_for(self, architecture: str) -> "Tokenizer":
+        """With [CLS] text [SEP], which only an encoder is pre-trained on, replaced by that architecture's template."""
+        frames_like_bert = self.frame([-1])[0] == [self._roles.get("cls_token"), -1, self.special.end]
+        if architecture not in GENERATIVE_TEMPLATES or not frames_like_bert:
+            return self
+        [end] = self.pieces([self.special.end])
+        kept = ("pad_token", "unk_token", "mask_token")
+        roles = {role: self._settings[role] for role in kept if role in self._roles} | {"eos_token": end}
+        if architecture == "decoder":
+            roles["bos_token"] = end
+        backend = from_description(json.loads(self._backend.to_str()))
+        set_template(backend, roles, *GENERATIVE_TEMPLATES[architecture])
+        return Tokenizer(backend, roles)
+
+    def stems_from(self, other: "Tokenizer") -> bool:
+        """Whether this is `other`, as it is or as `framed_for` gives it."""
+        return any(self.hash == other.framed_for(each).hash for each in ("encoder", *GENERATIVE_TEMPLATES))
+
     def room(self, length: int, texts: int) -> int:
         """How many of `length` positions the template leaves for one or two texts."""
         framing = len(self._templates[texts - 1]) - texts
@@ -169,6 +190,16 @@ class Tokenizer:
         }
         (folder / "tokenizer.json").write_text(self._backend.to_str(), encoding="utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+    @cached_property
+    def _sentinels(self) -> tuple[int, ...]:
+        """mT5 has them as ordinary pieces that begin a word, and the others as added tokens."""
+        ids: list[int] = []
+        for name in map(sentinel, itertools.count()):
+            if (index := self._added.get(name, self._backend.token_to_id(f"▁{name}"))) is None:
+                break
+            ids.append(index)
+        return tuple(ids)
 
     @cached_property
     def _templates(self) -> list[list[tuple[int | None, int, int]]]:

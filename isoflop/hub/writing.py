@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -53,6 +54,7 @@ model = {name}.from_pretrained("{title}")
 def export(model: Model, out: str | Path) -> Path:
     """Writes weights, config, tokenizer and a model card into the new folder `out`, and returns that."""
     out = Path(out).expanduser()
+    model = replace(model, tokenizer=model.tokenizer.framed_for(model.config.architecture))
     choice = choose_class(model)
     keys = ["backbone", *choice.model_class.heads]
     kept = {key: tree for key, tree in model.parameters.items() if key in keys}

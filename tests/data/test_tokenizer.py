@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import sentencepiece
+import tokenizers
 
 from isoflop.data.tokenizer import Encoded, load_tokenizer
 from isoflop.data.tokenizer_training import KINDS, _sample, train_tokenizer
@@ -154,3 +155,28 @@ def test_four_languages_survive_a_round_trip(kind, shared_data, tmp_path):
     assert (tokenizer.size, len(tokenizer.special.sentinels)) == (8192, 100)
     for text in ["北京是中国的首都。", "これがパンです。", "Die Größe der Häuser", "İstanbul'da ışık çoğaldı"]:
         assert tokenizer.decode(tokenizer.encode([text])[0]).replace(" ", "") == text.replace(" ", "")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "one", "two"),
+    [
+        ("encoder", [2, 5, 3], [2, 5, 3, 6, 3]),
+        ("decoder", [3, 5], [3, 5, 3, 6]),
+        ("encoder_decoder", [5, 3], [5, 3, 6, 3]),
+    ],
+)
+def test_framing_follows_the_architecture(architecture, one, two, vocabulary, tmp_path):
+    original = load_tokenizer(vocabulary)
+    original.framed_for(architecture).save(tmp_path / "saved")
+    framed = load_tokenizer(tmp_path / "saved")
+    assert (framed.encode_inputs(["The"])[0].ids, framed.encode_inputs(["The"], ["cat"])[0].ids) == (one, two)
+    assert framed.special.all == original.special.all
+    assert framed.stems_from(original) and framed.framed_for(architecture) is framed
+
+
+def test_sentinels_that_are_ordinary_pieces_as_in_mt5(tmp_path):
+    pieces = ["<pad>", "</s>", "<unk>", "▁a", "▁<extra_id_1>", "▁<extra_id_0>"]
+    model = tokenizers.models.Unigram([(piece, -1.0) for piece in pieces], unk_id=2)
+    tokenizers.Tokenizer(model).save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "T5Tokenizer", "extra_ids": 0}')
+    assert load_tokenizer(tmp_path).special.sentinels == (5, 4)

@@ -32,7 +32,8 @@ def test_round_trip(name, heads, small_model, tmp_path, caplog):
     returned = read_model(export(model, tmp_path / "out"))
     jax.tree.map(np.testing.assert_array_equal, returned.parameters, model.parameters)
     assert spelled_out(replace(returned.config, initializer=model.config.initializer)) == spelled_out(model.config)
-    assert (returned.labels, returned.tokenizer.hash) == (model.labels, model.tokenizer.hash)
+    assert returned.labels == model.labels
+    assert returned.tokenizer.hash == model.tokenizer.framed_for(model.config.architecture).hash
     assert not caplog.records
     assert "library_name: transformers" in (tmp_path / "out" / "README.md").read_text()
 

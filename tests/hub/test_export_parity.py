@@ -59,7 +59,7 @@ def test_same_ids_and_logits(name, heads, changes, class_name, small_model, text
     assert not any(report.values())
 
     inputs = transformers.AutoTokenizer.from_pretrained(out)(texts[:3], texts[3:6])
-    encoded = model.tokenizer.encode_inputs(texts[:3], texts[3:6])
+    encoded = model.tokenizer.framed_for(model.config.architecture).encode_inputs(texts[:3], texts[3:6])
     assert inputs["input_ids"] == [row.ids for row in encoded]
     assert inputs.get("token_type_ids") == ([row.segments for row in encoded] if model.config.segments > 1 else None)
     inputs = transformers.AutoTokenizer.from_pretrained(out).pad(inputs)
