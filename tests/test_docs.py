@@ -17,7 +17,7 @@ def example(page):
 
 def test_the_study_example_is_planned(tmp_path):
     (tmp_path / "study.py").write_text(example("studies.md"))
-    planned = isoflop.plan(tmp_path / "study.py", corpus=[])
+    planned = isoflop.plan(tmp_path / "study.py")
     assert [(run.arm, run.budget) for run in planned.runs] == [
         (arm, budget) for budget in (1e16, 4e16) for arm in ("mlm", "mlm-30", "rtd")
     ]

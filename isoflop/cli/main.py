@@ -4,6 +4,7 @@ import json
 import logging
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 
 from rich.console import Console
 
@@ -25,7 +26,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logger.handlers, logger.propagate = [_Lines()], False
     logger.setLevel(logging.INFO)
     try:
-        value, shown = getattr(commands, options.command.replace("-", "_"))(options)
+        with redirect_stdout(sys.stderr):  # a study file may print
+            value, shown = getattr(commands, options.command.replace("-", "_"))(options)
     except (UserError, OSError) as error:
         print(f"isoflop: {error}", file=sys.stderr)
         return MISTAKE

@@ -5,7 +5,9 @@ import importlib.util
 import inspect
 import pkgutil
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -16,9 +18,11 @@ from ml_collections import ConfigDict
 from isoflop.errors import UserError, unknown
 from isoflop.models.config import ModelConfig
 from isoflop.objectives.base import Objective
-from isoflop.settings import flatten, require
+from isoflop.settings import convert, flatten, require
 
 SHIPPED = "isoflop.experiments"
+KINDS = ("classification", "similarity", "tagging")
+SIZES = ("budgets", "tokens", "steps", "epochs")
 
 # Paths, or a function that writes the data under the folder it is given and returns their paths.
 Sources = str | Path | Sequence[str | Path] | Callable[[Path], Sequence[str | Path]]
@@ -37,13 +41,17 @@ def arm(objective: str | Objective, overrides: Mapping[str, Any] | None = None) 
 
 def study(model: str | ModelConfig, corpus: Sources = (), tasks: Sources = ()) -> ConfigDict:
     """A study to fill in. `model` is a preset, or a trained model whose pre-training the arms continue."""
-    config = ConfigDict(type_safe=False, convert_dict=False)
+    config = _section()
     config.model, config.corpus, config.tasks = model, corpus, tasks
     config.budgets, config.seeds, config.finetune_seeds = [], [0, 1, 2], [0]
     config.arms, config.overrides = {}, {}
-    for name in ("objective", "optimizer", "tokenizer", "finetune"):
-        config[name] = ConfigDict(type_safe=False, convert_dict=False)
+    config.objective, config.tokenizer = _section(), _section()
+    config.optimizer, config.finetune = _section("schedule"), _section(*KINDS)
     return config
+
+
+def _section(*inner: str) -> ConfigDict:
+    return ConfigDict({name: _section() for name in inner}, type_safe=False, convert_dict=False)
 
 
 def read_study(source: str | Path, overrides: Mapping[str, Any]) -> tuple[str, dict[str, Arm], dict[str, Any]]:
@@ -51,16 +59,52 @@ def read_study(source: str | Path, overrides: Mapping[str, Any]) -> tuple[str, d
 
     An override named like a parameter of the file's `get_config` is passed to it.
     """
-    name, module = Path(source).stem, _import(source)
-    require(hasattr(module, "get_config"), f"{source} is not a study: it has no function get_config().")
-    parameters = inspect.signature(module.get_config).parameters
-    config = module.get_config(**{key: value for key, value in overrides.items() if key in parameters})
+    with _blamed_on(source):
+        module = _import(source)
+        require(hasattr(module, "get_config"), f"{source} is not a study: it has no function get_config().")
+        parameters = inspect.signature(module.get_config).parameters
+        given = [key for key in overrides if key in parameters]
+        config = module.get_config(**{key: _like(key, overrides[key], parameters[key].default) for key in given})
     require(isinstance(config, ConfigDict), f"get_config() in {source} must return the config that study() gave it.")
     settings = {key: value.to_dict() if isinstance(value, ConfigDict) else value for key, value in config.items()}
-    arms = {str(key): value if isinstance(value, Arm) else arm(value) for key, value in settings.pop("arms").items()}
-    require(arms, f'{source} has no arms. Add some, as in config.arms = {{"mlm": arm("mlm")}}.')
-    dotted = flatten(settings.pop("overrides"))
-    return name, arms, flatten(settings) | dotted | {key: overrides[key] for key in overrides if key not in parameters}
+    named = settings.pop("arms", None)
+    require(
+        named and isinstance(named, Mapping),
+        f'{source} has no named arms. Add some, as in config.arms = {{"mlm": arm("mlm")}}.',
+    )
+    arms = {str(key): value if isinstance(value, Arm) else arm(value) for key, value in named.items()}
+    dotted = flatten(settings.pop("overrides", {}))
+    others = {key: value for key, value in overrides.items() if key not in given}
+    return Path(source).stem, arms, layered(flatten(settings), dotted, others)
+
+
+def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later settings go before earlier ones, and a later size replaces an earlier one in any unit."""
+    settings: dict[str, Any] = {}
+    for layer in layers:
+        for prefix, dot, name in (key.rpartition(".") for key in layer):
+            for unit in SIZES if name in SIZES and prefix != "objective" else ():
+                settings.pop(f"{prefix}{dot}{unit}", None)
+        settings |= layer
+    return settings
+
+
+def _like(key: str, value: Any, default: Any) -> Any:
+    """Text from the command line, as the type of the parameter's default."""
+    return convert(key, value, type(default)) if isinstance(value, str) else value
+
+
+@contextmanager
+def _blamed_on(source: str | Path) -> Iterator[None]:
+    """An error in a study file becomes one message with the file's line."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {frame.lineno}" for frame in frames if Path(frame.filename) == Path(source)]
+        raise UserError(f"{source}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from error
 
 
 def _import(source: str | Path) -> ModuleType:

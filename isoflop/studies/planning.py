@@ -1,5 +1,6 @@
 """A dry run: what each arm of a study would cost."""
 
+import logging
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,9 +17,11 @@ from isoflop.settings import flatten, to_record
 from isoflop.studies.definition import Sources
 from isoflop.studies.design import Design, design, paths
 from isoflop.studies.manifest import format_flops
-from isoflop.tasks.sources import load_tasks
+from isoflop.tasks.sources import hub_names, load_tasks
 from isoflop.training.corpus import Corpus
 from isoflop.training.recipes import PretrainConfig
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -74,11 +77,20 @@ def plan(
     corpus: Sources | None = None,
     tasks: Sources | None = None,
 ) -> Plan:
-    """Prices a study and checks its settings and local data. Trains nothing and leaves no file."""
+    """Prices a study and checks its settings and local data. Trains nothing and leaves no file.
+
+    Data that only the study file names need not be here yet.
+    """
     asked = design(study, overrides, corpus, tasks)
     with tempfile.TemporaryDirectory() as scratch:
-        names = _task_names(asked, paths(asked.tasks, Path(scratch)))
-        configs, corpus_tokens = _fit(asked, paths(asked.corpus, Path(scratch)), Path(scratch))
+        texts, sources = paths(asked.corpus, Path(scratch)), paths(asked.tasks, Path(scratch))
+        if tasks is None and _awaited([source for source in sources if not _is_on_hub(source)]):
+            names = list(map(str, sources))
+        else:
+            names = [name for source in filter(_is_on_hub, sources) for name in hub_names(Path(source))]
+            names += [task.name for task in load_tasks([source for source in sources if not _is_on_hub(source)])]
+            asked.check_tasks(names)
+        configs, corpus_tokens = _fit(asked, [] if corpus is None and _awaited(texts) else texts, Path(scratch))
     runs = []
     for budget, arms in asked.ladder(configs).items():
         for name, config in arms.items():
@@ -93,13 +105,15 @@ def plan(
     return Plan(asked.name, convention, asked.seeds, names, runs, total, _differences(configs))
 
 
-def _task_names(asked: Design, sources: list[str | Path]) -> list[str]:
-    remote = [str(source) for source in sources if Path(source).parts[:1] == ("glue",) and not Path(source).exists()]
-    local = [source for source in sources if str(source) not in remote]
-    tasks = load_tasks(local) if local else []
-    if not remote:
-        asked.check_tasks(tasks)
-    return [task.name for task in tasks] + remote
+def _is_on_hub(source: str | Path) -> bool:
+    return Path(str(source).lower()).parts[:1] == ("glue",) and not Path(source).exists()
+
+
+def _awaited(sources: list[str | Path]) -> bool:
+    missing = [source for source in sources if not Path(source).expanduser().exists()]
+    for source in missing:
+        logger.warning(f"{source} does not exist. The plan does without it, but `isoflop run` will need it.")
+    return bool(missing)
 
 
 def _fit(asked: Design, sources: list[str | Path], scratch: Path) -> tuple[dict[str, PretrainConfig], dict[str, int]]:

@@ -5,10 +5,11 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-from isoflop.files import digest, require_unused
+from isoflop.files import digest, require_unused, undone_on_mistake
 from isoflop.studies.definition import Sources
 from isoflop.studies.design import Design, design, paths
 from isoflop.studies.manifest import (
@@ -69,10 +70,15 @@ def run(
         require_unused(out, apart_from=DATA)
     for request in asked.arms.values():
         choose_devices(request.config.model, request.config.batch, request.execution)
-    sources = paths(asked.tasks, out / DATA)
-    loaded = load_tasks(sources) if sources else []
-    asked.check_tasks(loaded)
-    works = _works(asked, Corpus(paths(asked.corpus, out / DATA), out / DATA), loaded)
+    with undone_on_mistake(out / DATA):
+        texts = Corpus(paths(asked.corpus, out / DATA), out / DATA)
+        loaded = load_tasks(paths(asked.tasks, out / DATA))
+        asked.check_tasks([task.name for task in loaded])
+        for task, request in product(loaded, asked.arms.values()):  # as much as can be, before the slow tokenising
+            choose_devices(request.config.model, asked.finetune_config(task).batch, request.execution)
+        works = _works(asked, texts, loaded)
+    if not loaded:
+        logger.warning("The study has no tasks, so it will give no verdict. They can be added later with --tasks.")
     entries = tuple(TaskEntry(task.name, task.metrics[0], task.hash) for task in loaded)
     convention = works[0].pretraining.config.convention
     write_manifest(out, Manifest(asked.name, convention, entries, tuple(work.cell for work in works)))

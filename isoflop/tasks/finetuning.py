@@ -31,10 +31,11 @@ from isoflop.training.step import Clock
 logger = logging.getLogger(__name__)
 
 OBJECTIVES = {"classification": Classification, "similarity": Similarity, "tagging": Tagging}
-LONGER_TASKS = ("rte", "stsb")  # the ELECTRA paper gives these 10 epochs, and the others 3
 SHORTEST_BUCKET = 32
 COMPILATION_FLOPS = 1e12  # a run smaller than this gains less from a second padded length than compiling it costs
 FEWEST_STEPS = 150  # unless the epochs are given: three epochs of a small file are too few updates
+
+_cuts_logged: set[tuple[str, str, int]] = set()
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class FinetuneConfig:
     def __post_init__(self) -> None:
         require_positive(self, "learning_rate", "layer_decay", "epochs", "steps", "batch", "length", "max_rows")
         require_share(self, "warmup", "weight_decay")
+        require(not (self.epochs and self.steps), "Fine-tuning is sized by both epochs and steps. Keep one.")
         require(0 <= self.seed < 2**32, f"seed must lie between 0 and {2**32 - 1}, not {self.seed}.")
 
     def optimizer(self, model: ModelConfig) -> OptimizerConfig:
@@ -133,10 +135,7 @@ class Finetuning:
                 inputs={"task": self.task.hash, "tokenizer": self.tokenizer.hash},
                 keep_weights=keep_weights,
             )
-            if cut := sum(example.truncated for example in examples.examples):
-                logger.info(
-                    f"{label}: {cut:,} of {len(examples.examples):,} training rows cut to {self._length} tokens"
-                )
+            self._log_cuts(examples)
             result = train(job, run, self.execution)
         if result["state"] == "finished":
             logger.info(f"{label}: {self.task.metrics[0]} {100 * result['metrics'][self.task.metrics[0]]:.1f}")
@@ -158,7 +157,7 @@ class Finetuning:
     def _steps(self) -> int:
         config = self.config
         per_epoch = math.ceil(self._row_count * (2 if self.task.symmetric else 1) / config.batch)
-        default = max(FEWEST_STEPS, per_epoch * (10 if self.task.name in LONGER_TASKS else 3))
+        default = max(FEWEST_STEPS, per_epoch * self.task.epochs)
         return config.steps or (math.ceil(config.epochs * per_epoch) if config.epochs else default)
 
     def _trainer(self) -> Trainer:
@@ -178,6 +177,19 @@ class Finetuning:
         flops = 72 * self.model.layers * self.model.width**2 * self._steps * self.config.batch * self._length
         shortest = self._length if flops < COMPILATION_FLOPS else SHORTEST_BUCKET
         return Examples(encoded, self._objective.examples(self._length), self.tokenizer.special.pad, shortest)
+
+    def _log_cuts(self, train: Examples) -> None:
+        """Counts the truncated rows, once for all the runs that encode a task alike."""
+        key = (self.task.hash, self.tokenizer.hash, self._length)
+        if key in _cuts_logged:
+            return
+        _cuts_logged.add(key)
+        dev = [example for split in self.task.dev.values() for example in self._examples(split).examples]
+        splits = {"training": train.examples, "dev": dev}
+        cuts = {name: sum(example.truncated for example in examples) for name, examples in splits.items()}
+        if any(cuts.values()):
+            counts = " and ".join(f"{cut:,} of {len(splits[name]):,} {name} rows" for name, cut in cuts.items())
+            logger.info(f"{self.task.name}: {counts} are cut to {self._length} tokens")
 
     def _score(self, trainer: Trainer, parameters: Parameters) -> Metrics:
         splits = self.task.dev.items()
@@ -212,9 +224,9 @@ def finetune(
     execution = override(Execution(), {key: overrides.pop(key) for key in keys(Execution()) if key in overrides})
     config = override(FinetuneConfig(), overrides, elsewhere=keys(Execution()))
     set_up(execution.deterministic)
+    trained = load(model)
     first, *others = load_tasks([task])
     require(not others, f"{task} holds {len(others) + 1} tasks. Name one of them, or run them all in a study.")
-    trained = load(model)
     run = Finetuning(config, first, trained.config, trained.tokenizer, fingerprint(trained), execution)
     run.check()
     return run.run(Path(out), first.name, lambda: trained.parameters, keep_weights=True)

@@ -24,6 +24,7 @@ class Layout:
     hub_texts: tuple[str, ...] = ()  # where the Hub renamed the text columns
     dev_splits: tuple[str, ...] = ("dev",)
     symmetric: bool = False
+    epochs: int = Task.epochs  # as in the ELECTRA paper
     implied_header: tuple[str, ...] = ()  # for files that have none
 
 
@@ -43,7 +44,7 @@ GLUE = {
         hub_texts=PAIR,
         symmetric=True,
     ),
-    "stsb": Layout((*PAIR, "score"), (), ("spearman", "pearson"), symmetric=True),
+    "stsb": Layout((*PAIR, "score"), (), ("spearman", "pearson"), symmetric=True, epochs=10),
     "qqp": Layout(("question1", "question2", "is_duplicate"), ("not_duplicate", "duplicate"), ("accuracy", "f1")),
     "mnli": Layout(
         (*PAIR, "gold_label"),
@@ -52,7 +53,7 @@ GLUE = {
         dev_splits=("matched", "mismatched"),
     ),
     "qnli": Layout(("question", "sentence", "label"), ("entailment", "not_entailment")),
-    "rte": Layout((*PAIR, "label"), ("entailment", "not_entailment")),
+    "rte": Layout((*PAIR, "label"), ("entailment", "not_entailment"), epochs=10),
     "wnli": Layout((*PAIR, "label"), ("not_entailment", "entailment")),
 }
 PAPER_TASKS = tuple(name for name in GLUE if name != "wnli")
@@ -107,7 +108,7 @@ def _layout_from_header(path: Path) -> Layout:
     for layout in sorted(GLUE.values(), key=lambda layout: -len(layout.columns)):
         if not layout.implied_header and find_header(path, layout.columns):
             # RTE and WNLI share a header but give 0 and 1 opposite meanings, so such labels stay as they are written.
-            return replace(layout, labels=("0", "1")) if layout is GLUE["rte"] else layout
+            return Layout(layout.columns, ("0", "1")) if layout is GLUE["rte"] else layout
     raise UserError(
         f"{path} has no header that isoflop knows. Its first line must name unquoted, tab-separated columns: "
         "'sentence' and 'label'; 'sentence1', 'sentence2' and 'label' or 'score'; or those of a GLUE task. "
@@ -138,7 +139,8 @@ def _task(name: str, layout: Layout, indices: dict[str, int], train: list[Row], 
     for row in train if layout.labels else ():
         if row.labels[0].text not in indices:
             raise row.labels[0].error(f"is not one of {name}'s. Write one of: {', '.join(indices)}.")
-    return Task(name, kind, layout.labels, *make_splits(kind, indices, train, dev), layout.metrics, layout.symmetric)
+    splits = make_splits(kind, indices, train, dev)
+    return Task(name, kind, layout.labels, *splits, layout.metrics, layout.symmetric, layout.epochs)
 
 
 def _hub_rows(name: str, split: str) -> list[Row]:

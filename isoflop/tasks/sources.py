@@ -32,7 +32,7 @@ def load_tasks(sources: Sequence[str | Path]) -> list[Task]:
 
 def _read_source(source: Path) -> Iterator[tuple[Path, Task]]:
     if not source.exists():
-        for name in _hub_names(source):
+        for name in hub_names(source):
             yield Path("glue", name), read_hub_task(name)
         return
     if not source.is_dir():
@@ -48,7 +48,8 @@ def _read_source(source: Path) -> Iterator[tuple[Path, Task]]:
         yield folder, read(folder, _task_name(folder))
 
 
-def _hub_names(source: Path) -> Sequence[str]:
+def hub_names(source: Path) -> Sequence[str]:
+    """The GLUE tasks that a source which is not on disk stands for."""
     match [part.lower() for part in source.parts]:
         case ["glue"]:
             return PAPER_TASKS

@@ -24,6 +24,7 @@ class Task:
     dev: dict[str, Split]  # the first is the main one
     metrics: tuple[str, ...]  # the first is the main one
     symmetric: bool = False  # whether pairs are trained in both orders
+    epochs: int = 3  # of fine-tuning, by default
 
     @cached_property
     def hash(self) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from isoflop.data.documents import corpus_hash, read_documents
+from isoflop.data.documents import corpus_hash, find_files, read_documents
 from isoflop.data.store import TokenStore, is_store, open_store, prepare
 from isoflop.data.tokenizer import Tokenizer, load_tokenizer
 from isoflop.data.tokenizer_training import train_tokenizer
@@ -38,6 +38,13 @@ class Corpus:
         require(
             not stores or len(self.paths) == 1, "A token store must be the only corpus. Prepare the texts together."
         )
+        if not stores:
+            for path in self.paths:
+                require(
+                    not self.cache.resolve().is_relative_to(Path(path).expanduser().resolve()),
+                    f"{self.cache} lies in the corpus {path}, and would be read as text. Choose another --out.",
+                )
+            find_files(self.paths)
 
     def tokenizer(self, config: TokenizerConfig, size: int, required: Tokenizer | None = None) -> Tokenizer:
         """The tokenizer that a trained model requires, or the one named, or the store's, or a new one."""

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import jax
 import numpy as np
+from jax._src.xla_bridge import backends_are_initialized
 
 from isoflop.data.special_tokens import SpecialTokens
 from isoflop.models.config import Kernels, ModelConfig
@@ -49,6 +50,10 @@ def set_up(deterministic: bool = False) -> int | None:
     """Configures JAX for this process. Returns the number of CPU devices if it was isoflop that chose it."""
     flag, flags = "--xla_gpu_deterministic_ops=true", os.environ.get("XLA_FLAGS", "")
     if deterministic and flag not in flags:
+        require(
+            not backends_are_initialized() or jax.default_backend() != "gpu",
+            f"deterministic=true comes too late, as JAX has started. Run again with XLA_FLAGS={flag}.",
+        )
         os.environ["XLA_FLAGS"] = f"{flags} {flag}"
     return _set_up_once()
 

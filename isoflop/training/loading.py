@@ -13,6 +13,7 @@ from isoflop.errors import UserError
 from isoflop.files import digest
 from isoflop.hub.reading import read_model
 from isoflop.models.config import ModelConfig
+from isoflop.models.presets import PRESETS
 from isoflop.models.stack import Parameters
 from isoflop.pretrained import Model
 from isoflop.runs.folder import RunFolder
@@ -24,6 +25,11 @@ from isoflop.training.devices import set_up
 def load(source: str | Path) -> Model:
     """The model at `source`, with float32 NumPy weights."""
     set_up()  # before anything starts JAX
+    require(
+        source not in PRESETS,
+        f"'{source}' is a preset, which has no weights. "
+        f"Give a Hub name in the form org/name, or a folder, as in ./{source}. `isoflop pretrain` makes one.",
+    )
     run = RunFolder(source)
     if not (run.path / "provenance.json").is_file():
         return read_model(source)

@@ -64,7 +64,7 @@ def train(job: Job, run: RunFolder, execution: Execution) -> dict[str, Any]:
             logger.info(f"{job.label}: resuming at step {first:,} of {job.steps:,}")
         run.rewind_log(first)
         with progress(job.label, first, job.steps) as show:
-            log = _Log(job, run, show)
+            log = _Log(job, run, first, show)
             scores = _steps(job, state, log, checkpoints, execution)
 
     if scores is None:
@@ -122,10 +122,10 @@ def _finite(tree: Any) -> bool:
 class _Log:
     """Turns steps' metrics into rows of metrics.jsonl."""
 
-    def __init__(self, job: Job, run: RunFolder, show: Callable[[dict[str, Any]], None]) -> None:
+    def __init__(self, job: Job, run: RunFolder, step: int, show: Callable[[dict[str, Any]], None]) -> None:
         self._job, self._run, self._show, self._clock = job, run, show, time.monotonic()
         earlier = run.metrics()
-        self.step: int = earlier[-1]["step"] if earlier else 0
+        self.step = step  # the checkpoint's, since a crash may have cost the log its last rows
         self.seconds: float = earlier[-1]["seconds"] if earlier else 0.0
         self._first_loss = earlier[0]["loss"] if earlier else None
 

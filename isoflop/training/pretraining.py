@@ -57,11 +57,13 @@ class Pretraining:
         """Finds what is wrong before any training."""
         self.config.objective.check(self.config.model, self.store.tokenizer.special)
         self.config.step_count()
-        self._trainer()
+        learner = self._trainer().learner
         objective, special, rows = self.config.objective, self.store.tokenizer.special, jnp.arange(self.config.batch)
         for split in ("train", "validation") if self.store.tokens("validation") else ("train",):
             batch = self._batch(split, 0)
         jax.eval_shape(lambda batch: objective.prepare(batch, special, Noise.of(0, 0, rows)), batch)
+        if self.start:
+            transfer(self.start.parameters, jax.eval_shape(lambda batch: learner.initial_parameters(0, batch), batch))
 
     def run(self, folder: Path, label: str) -> dict[str, Any]:
         """Trains, resumes or skips, and returns the result."""

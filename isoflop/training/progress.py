@@ -34,10 +34,14 @@ def progress(label: str, first_step: int, steps: int) -> Iterator[Callable[[dict
         disable=not console.is_terminal,
     )
     task = bar.add_task(label, total=steps, completed=first_step, state="compiling")
-    last_line = time.monotonic()
+    last_line: float | None = None
 
     def show(row: dict[str, Any]) -> None:
         nonlocal last_line
+        if last_line is None:  # the first row's time includes compiling, so it says nothing of the speed
+            last_line = time.monotonic()
+            bar.update(task, completed=row["step"], state=f"loss {row['loss']:.3f}")
+            return
         state = _describe(row, steps, row["tokens"] / row["step"])
         bar.update(task, completed=row["step"], state=state)
         if bar.disable and time.monotonic() - last_line > SECONDS_BETWEEN_LINES:

@@ -145,6 +145,10 @@ def pretrain_config(
             raise unknown("objective", objective, OBJECTIVES)
         settings = {setting.name for setting in dataclasses.fields(OBJECTIVES[objective])}
         objective = OBJECTIVES[objective](**{key: value for key, value in recipe.objective.items() if key in settings})
+    require(
+        isinstance(objective, Objective),
+        f"{objective!r} is not an objective. Give a name such as 'mlm', or an instance such as MaskedLM().",
+    )
     steps = (isinstance(objective, GeneratorObjective) and recipe.generator_steps) or recipe.steps
     optimizer = recipe.optimizer
     if steps:

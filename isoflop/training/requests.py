@@ -1,12 +1,12 @@
 """Turns what a user asked for, by name and `key=value`, into a pre-training run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from isoflop.data.tokenizer import Tokenizer
-from isoflop.files import require_unused
+from isoflop.files import require_unused, undone_on_mistake
 from isoflop.models.config import ModelConfig
 from isoflop.models.presets import PRESETS
 from isoflop.objectives.base import Objective
@@ -63,16 +63,20 @@ def open_model(model: str | Path | ModelConfig) -> Model | None:
 
 
 def request(
-    model: str | ModelConfig | Model, objective: str | Objective, overrides: Overrides, elsewhere: Sequence[str] = ()
+    model: str | Path | ModelConfig,
+    objective: str | Objective,
+    overrides: Overrides,
+    elsewhere: Sequence[str] = (),
+    opener: Callable[[str | Path | ModelConfig], Model | None] = open_model,
 ) -> Request:
     """Sends each key to the settings that have it."""
-    start = model if isinstance(model, Model) else None
-    shape = model.config if isinstance(model, Model) else model
     overrides = {"tokenizer.source" if key == "tokenizer" else key: value for key, value in overrides.items()}
     others = [*keys(Execution()), *(f"tokenizer.{key}" for key in keys(TokenizerConfig()))]
     own = {key: value for key, value in overrides.items() if key not in others}
     execution = override(Execution(), {key: overrides[key] for key in keys(Execution()) if key in overrides})
-    set_up(execution.deterministic)
+    set_up(execution.deterministic)  # before opening a model starts JAX
+    start = opener(model)
+    shape = start.config if start else model if isinstance(model, ModelConfig) else str(model)
     return Request(
         pretrain_config(shape, objective, own, CONTINUED if start else None, [*others, *elsewhere]),
         override(TokenizerConfig(), section(overrides, "tokenizer")),
@@ -93,24 +97,26 @@ def pretrain(
     The run's size is the override `budget` (FLOPs), `tokens` or `steps`. Calling again resumes.
     """
     out = Path(out)
-    asked = request(open_model(model) or model, objective, overrides or {})  # type: ignore[arg-type]
+    asked, folder = request(model, objective, overrides or {}), RunFolder(out)
     choose_devices(asked.config.model, asked.config.batch, asked.execution)
-    if RunFolder(out).config() is None:
-        require_unused(out, apart_from=RunFolder(out).data.name)
-    texts = Corpus([corpus] if isinstance(corpus, str | Path) else corpus, RunFolder(out).data)
-    tokenizer = asked.choose_tokenizer(texts)
-    config = asked.fitted(tokenizer)
-    config.step_count()
-    run = Pretraining(config, texts.store(tokenizer), asked.execution, asked.start)
-    run.check()
-    return run.run(out, out.name)
+    if folder.config() is None:
+        require_unused(out, apart_from=folder.data.name)
+    texts = Corpus([corpus] if isinstance(corpus, str | Path) else corpus, folder.data)
+    with undone_on_mistake(folder.data):
+        tokenizer = asked.choose_tokenizer(texts)
+        config = asked.fitted(tokenizer)
+        config.step_count()
+        run = Pretraining(config, texts.store(tokenizer), asked.execution, asked.start)
+        run.check()
+        folder.require_same(run.record)
+    return run.run(out, out.resolve().name)
 
 
 def flops(
     model: str | Path | ModelConfig, objective: str | Objective, overrides: Overrides | None = None
 ) -> dict[str, Any]:
     """Prices a run without allocating it. Unless a size is given, it is the published run's, or else one step."""
-    config = request(open_model(model) or model, objective, overrides or {}).config  # type: ignore[arg-type]
+    config = request(model, objective, overrides or {}).config
     steps, price = config.step_count() if config.is_sized else 1, config.price
     return {
         "flops": steps * price.flops,

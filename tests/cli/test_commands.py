@@ -128,6 +128,11 @@ def test_step_by_step(isoflop, toy, small, tmp_path):
         (["batch=12", "devices=8"], "does not divide over 8 devices"),
         (["budgets=1e3"], "under one step"),
         (["steps=100"], "over 1% apart"),
+        (["steps=100", "budgets=1e12"], "Keep one"),
+        (["arms.mlm.steps=100"], "Keep one"),
+        (["finetune.steps=5", "finetune.epochs=5"], "Keep one"),
+        (["tune.optimizer.learning_rate=1,2"], "A study has no tune"),
+        (["--corpus", "."], "lies in the corpus"),
         (["length=513"], "512 positions"),
         (["model=llama-tiny"], "MaskedLM trains the encoder architecture"),
     ],
@@ -140,7 +145,7 @@ def test_a_mistake_gets_one_message_before_any_training(isoflop, toy, small, tmp
     (tmp_path / "odd/dev.conll").write_text("a\tmaybe\nb\tno\n")
     usual = ["--corpus", toy / "corpus.txt", "--tasks", toy / "tasks/mood", *small]
     assert message in isoflop("run", "quickstart", "--out", "out", *usual, *mistake, status=2)
-    assert not (tmp_path / "out/runs").exists()
+    assert not (tmp_path / "out").exists()
 
 
 def test_other_files_are_never_overwritten(isoflop, toy, tmp_path):
@@ -151,6 +156,10 @@ def test_other_files_are_never_overwritten(isoflop, toy, tmp_path):
             *command, "--corpus", toy / "corpus.txt", "--out", tmp_path, status=2
         )
     assert files(tmp_path) == {tmp_path / "notes.txt": b"mine"}
+
+
+def test_a_preset_cannot_be_fine_tuned(isoflop, toy, tmp_path):
+    assert "no weights" in isoflop("finetune", "bert-base", "--task", toy / "tasks/mood", "--out", tmp_path, status=2)
 
 
 def test_help_does_not_import_jax():

@@ -13,6 +13,12 @@ def test_one_claim_at_a_time(tmp_path):
     assert not run.is_running()
 
 
+def test_a_half_written_config_does_not_block_the_folder(tmp_path):
+    (tmp_path / ".config.json.4242").write_text("{")
+    with RunFolder(tmp_path).claim({"steps": 3}):
+        assert RunFolder(tmp_path).config() == {"steps": 3}
+
+
 def test_a_half_written_row_is_ignored_and_then_removed(tmp_path):
     run = RunFolder(tmp_path)
     for step in range(1, 2001):

@@ -67,6 +67,10 @@ def test_a_finished_run_is_skipped_and_never_overwritten(pretrain, finished):
     assert pretrain(finished) == result
     with pytest.raises(UserError, match=r"optimizer\.learning_rate was .* is now 0\.5"):
         pretrain(finished, **{"optimizer.learning_rate": 0.5})
+    before = set(finished.rglob("*"))
+    with pytest.raises(UserError, match="other settings"):
+        pretrain(finished, **{"tokenizer.lowercase": False})
+    assert set(finished.rglob("*")) == before
     assert RunFolder(finished).result() == result
 
 
@@ -79,6 +83,8 @@ def test_a_diverged_run_stops_and_is_marked(pretrain, tmp_path):
 
 def test_a_continued_run_starts_from_the_trained_weights(finished, toy, tmp_path):
     overrides = {"steps": 2, "batch": 8, "length": 16, "devices": 1, "optimizer.learning_rate": 1e-7}
+    with pytest.raises(UserError, match="do not fit"):
+        isoflop.pretrain(finished, "mlm", toy / "corpus.txt", tmp_path, overrides | {"model.layers": 2})
     isoflop.pretrain(finished, "mlm", toy / "corpus.txt", tmp_path, overrides)
     before, after = isoflop.load(finished), isoflop.load(tmp_path)
     assert after.tokenizer.hash == before.tokenizer.hash
