@@ -29,7 +29,8 @@ def get_config(size: str = "cpu") -> ConfigDict:
     # ELECTRA-Large masks 25% of its tokens, and the BERT that it was compared with 15%.
     config.arms = {"mlm": arm("mlm", {"objective.mask_rate": 0.15} if size == "large" else {}), "rtd": arm("rtd")}
     if size == "cpu":
-        config.finetune = {"batch": 16, "steps": 150, "length": 64, "max_rows": 2000, "tagging.max_rows": 300}
+        config.finetune = {"batch": 16, "steps": 150, "length": 64, "tagging.max_rows": 300}
+        config.finetune["classification.steps"] = 400  # after 150, these models still give every text one label
     elif size == "gpu":
         config.finetune_seeds = [0, 1, 2]
     else:

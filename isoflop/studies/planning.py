@@ -12,7 +12,6 @@ from rich.console import Group
 from rich.table import Column, Table
 from rich.text import Text
 
-from isoflop.data.tokenizer import load_tokenizer
 from isoflop.settings import flatten, to_record
 from isoflop.studies.definition import Sources
 from isoflop.studies.design import Design, design, paths
@@ -127,8 +126,7 @@ def _fit(asked: Design, sources: list[str | Path], scratch: Path) -> tuple[dict[
                 sizes[tokenizer.hash] = corpus.estimate_tokens(tokenizer)
             configs[name], tokens[name] = request.fitted(tokenizer), sizes[tokenizer.hash]
         else:
-            source = request.tokenizer.source
-            configs[name] = request.fitted(load_tokenizer(source)) if source else request.config
+            configs[name] = request.without_corpus()
     return configs, tokens
 
 

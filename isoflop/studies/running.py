@@ -119,7 +119,7 @@ def _work(asked: Design, arm: str, budget: float, pretraining: Pretraining, task
     for task in tasks:
         for seed in asked.finetune_seeds:
             settings = asked.finetune_config(task, config.seed, seed)
-            finetuning = Finetuning(settings, task, config.model, store.tokenizer, start, pretraining.execution)
+            finetuning = Finetuning(settings, task, config.model, pretraining.tokenizer, start, pretraining.execution)
             finetuning.check()
             name = f"{task.name}-seed{seed}-{digest(finetuning.record)[:10]}"
             entries.append(Finetune(task.name, seed, f"{cell.folder}/finetunes/{name}"))

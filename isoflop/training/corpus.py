@@ -49,11 +49,14 @@ class Corpus:
     def tokenizer(self, config: TokenizerConfig, size: int, required: Tokenizer | None = None) -> Tokenizer:
         """The tokenizer that a trained model requires, or the one named, or the store's, or a new one."""
         named = load_tokenizer(config.source) if config.source else None
-        require(
-            not (named and required) or named.hash == required.hash,  # type: ignore[union-attr]
-            f"The tokenizer {config.source} is not the one that the trained model uses. Leave it out.",
-        )
+        if named and required:
+            require(
+                required.stems_from(named),
+                f"The tokenizer {config.source} is not the one that the trained model uses. Leave it out.",
+            )
         chosen = required or named
+        if (chosen or is_store(self.paths[0])) and config != TokenizerConfig(config.source):
+            logger.warning("No tokenizer is trained here, so tokenizer.kind and tokenizer.lowercase have no effect.")
         if is_store(self.paths[0]):
             store = open_store(self.paths[0])
             store.require_tokenizer(chosen or store.tokenizer)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from isoflop.data.store import TokenStore
+from isoflop.data.tokenizer import Tokenizer
 from isoflop.files import digest
 from isoflop.models.noise import Noise
 from isoflop.models.stack import Parameters
@@ -53,6 +54,11 @@ class Pretraining:
             "counter": COUNTER_VERSION,
         }
 
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """The store's, framing text as this architecture meets it in pre-training."""
+        return self.store.tokenizer.framed_for(self.config.model.architecture)
+
     def check(self) -> None:
         """Finds what is wrong before any training."""
         self.config.objective.check(self.config.model, self.store.tokenizer.special)
@@ -71,7 +77,7 @@ class Pretraining:
         with run.claim(self.record):
             if result := run.result():
                 return result
-            self.store.tokenizer.save(run.tokenizer)
+            self.tokenizer.save(run.tokenizer)
             trainer, flops = self._trainer(), config.price.flops
             job = Job(
                 label=label,
@@ -100,13 +106,13 @@ class Pretraining:
             config.model, config.objective, config.optimizer, special, config.batch, config.length, self.execution
         )
 
-    def _starting_parameters(self, parameters: Parameters) -> Parameters:
-        parameters = self.config.objective.starting_parameters(parameters, self.config.model, load)
+    def _starting_parameters(self, random: Parameters) -> Parameters:
+        parameters = self.config.objective.starting_parameters(random, self.config.model, load)
         if self.start is None:
             return parameters
         started = transfer(self.start.parameters, parameters)
-        if fresh := [name for name in parameters if started[name] is parameters[name]]:
-            logger.warning(f"The model has no weights for {', '.join(fresh)}, which start anew.")
+        if fresh := [name for name in parameters if started[name] is random[name]]:
+            logger.warning(f"The model has no weights of the right shape for {', '.join(fresh)}. They start anew.")
         return started
 
     def _batch(self, split: str, step: int) -> Batch:

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from isoflop.data.tokenizer import Tokenizer
+from isoflop.data.tokenizer import Tokenizer, load_tokenizer
 from isoflop.files import require_unused, undone_on_mistake
 from isoflop.models.config import ModelConfig
 from isoflop.models.presets import PRESETS
@@ -31,20 +32,29 @@ class Request:
     execution: Execution
     start: Model | None
 
-    @property
+    @cached_property
     def trained_model(self) -> Model | None:
         """The model to continue or to learn from, whose vocabulary the run must keep."""
-        return self.start or next(map(load, sources(self.config.objective).values()), None)
+        models = ([self.start] if self.start else []) + list(map(load, sources(self.config.objective).values()))
+        require(
+            len({model.tokenizer.hash for model in models}) < 2,
+            "The model and its teacher have different tokenizers. Start from a preset, or choose another teacher.",
+        )
+        return models[0] if models else None
 
     def choose_tokenizer(self, corpus: Corpus) -> Tokenizer:
         trained = self.trained_model
         required = trained.tokenizer if trained else None
         return corpus.tokenizer(self.tokenizer, self.config.model.vocabulary_size, required)
 
-    def fitted(self, tokenizer: Tokenizer) -> PretrainConfig:
-        trained = self.trained_model
-        size = trained.config.vocabulary_size if trained else tokenizer.size
+    def fitted(self, tokenizer: Tokenizer | None) -> PretrainConfig:
+        """The settings with the vocabulary of the trained model, or else of the tokenizer."""
+        size = tokenizer.size if tokenizer else self.config.model.vocabulary_size
+        size = self.trained_model.config.vocabulary_size if self.trained_model else size
         return replace(self.config, model=replace(self.config.model, vocabulary_size=size))
+
+    def without_corpus(self) -> PretrainConfig:
+        return self.fitted(load_tokenizer(self.tokenizer.source) if self.tokenizer.source else None)
 
 
 def open_model(model: str | Path | ModelConfig) -> Model | None:
@@ -116,7 +126,7 @@ def flops(
     model: str | Path | ModelConfig, objective: str | Objective, overrides: Overrides | None = None
 ) -> dict[str, Any]:
     """Prices a run without allocating it. Unless a size is given, it is the published run's, or else one step."""
-    config = request(model, objective, overrides or {}).config
+    config = request(model, objective, overrides or {}).without_corpus()
     steps, price = config.step_count() if config.is_sized else 1, config.price
     return {
         "flops": steps * price.flops,
