@@ -26,5 +26,5 @@ def get_config() -> ConfigDict:
     config.budgets = [4e12]
     config.seeds = [0, 1, 2]
     config.arms = {"mlm": arm("mlm"), "rtd": arm("rtd")}
-    config.finetune = {"batch": 16, "steps": 150, "length": 64, "max_rows": 1000, "tagging.max_rows": 300}
+    config.finetune = {"batch": 16, "steps": 150, "length": 64, "max_rows": 1000, "tagging.max_rows": 100}
     return config
