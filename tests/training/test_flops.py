@@ -30,7 +30,7 @@ def test_the_papers_runs(model, objective):
     assert isoflop.flops(model, objective)["flops"] == pytest.approx(products, rel=1e-2)
 
 
-def closed_form(model, length, muon):
+def closed_form(model, length, mask_rate, muon):
     """The FLOPs of one example, and of the optimiser, for each architecture's usual objective."""
     width, inner, table = model.width, model.feed_forward_width, model.table_width
     queries, keys = model.heads * model.width_per_head, model.key_heads * model.width_per_head
@@ -40,11 +40,11 @@ def closed_form(model, length, muon):
     products += length * table * width * (table != width)
     matrices = model.layers * block
     if model.architecture == "encoder":
-        products += math.ceil(0.15 * length) * table * (width + model.vocabulary_size)
+        products += math.ceil(mask_rate * length) * table * (width + model.vocabulary_size)
     elif model.architecture == "decoder":
         products += length * width * model.vocabulary_size
     else:
-        target = {512: 114, 64: 15}[length]  # 114 is T5's own
+        target = {512: 114, 64: 14}[length]  # 114 is T5's own
         per_token = sum(map(math.prod, block)) + 2 * width * queries + 2 * (target + length) * queries
         products += model.layers * (target * per_token + 2 * length * width * keys)
         products += target * width * model.vocabulary_size
@@ -62,7 +62,8 @@ QUICK = ("bert-small", "modern-tiny", "albert-base", "t5-small", "llama-3.1-405b
 def test_every_presets_count_is_the_closed_form(name):
     objectives = {"encoder": "mlm", "decoder": "causal_lm", "encoder_decoder": "span_corruption"}
     config = pretrain_config(name, objectives[PRESETS[name].architecture])
-    example, optimizer = closed_form(config.model, config.length, config.optimizer.kind == "muon")
+    mask_rate = 0.25 if name == "electra-large" else 0.15
+    example, optimizer = closed_form(config.model, config.length, mask_rate, config.optimizer.kind == "muon")
     assert config.price.flops == pytest.approx(config.batch * example + optimizer, rel=1e-9)
 
 
