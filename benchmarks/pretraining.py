@@ -38,7 +38,7 @@ PEERS = {
     "compiled-cuda-graphs": Variant(compiled=True, cuda_graphs=True),
 }
 # glibc keeps large freed blocks, so that a step does not pay for fresh pages. isoflop does this for itself.
-KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1"}
+KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**62), "MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1"}
 TURN_SECONDS = 1.0  # quick steps are timed several at once, so that a GPU's queue stays full
 PAUSE_SECONDS = 0.3  # OpenMP threads spin for up to 0.2 s after their work, and would slow the next contender
 

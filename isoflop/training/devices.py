@@ -67,7 +67,7 @@ def _set_up_once() -> int | None:
     if platform.libc_ver()[0] == "glibc":
         # Otherwise malloc returns each step's large buffers to the system, and the next step pays for fresh pages.
         trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
+        for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
             ctypes.CDLL(None).mallopt(option, value)
     if jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in os.environ.get("XLA_FLAGS", ""):
         return None
