@@ -38,4 +38,5 @@ def get_config(size: str = "cpu") -> ConfigDict:
         config.tokenizer.source = "google-bert/bert-base-uncased"
         config.finetune_seeds = list(range(10))
         config.finetune.length = 128 if size == "small" else 512
+        config.finetune.both_orders = True
     return config

@@ -16,6 +16,7 @@ class Kernels:
     dtype: Literal["float32", "bfloat16"] = "float32"  # of matrix products; weights and the residual stay float32
     backend: Literal["reference", "cpu", "gpu", "tpu"] = "reference"
     unroll: bool = False  # a copy of the block per layer: quicker to run on a CPU, slower to compile
+    remat: bool = False  # the backward pass computes each block again, in place of keeping its activations
     shortcuts: bool = False  # skip the work whose result nothing reads
 
 

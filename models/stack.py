@@ -53,7 +53,13 @@ class Stack(nn.Module):
         def layer(hidden: jax.Array, weights: Parameters, index: Any, at: jax.Array | None = None) -> jax.Array:
             normed = self._skips_first_norm and index == 0
             arguments = (self._layout(index, mask, bias), memory, fold(noise, index), normed, at)
-            return Block(config, parent=None).apply({"params": weights}, hidden, *arguments)  # type: ignore[return-value]
+
+            def run(weights: Parameters, hidden: jax.Array) -> Any:
+                return Block(config, parent=None).apply({"params": weights}, hidden, *arguments)
+
+            return (jax.checkpoint(run, prevent_cse=config.kernels.unroll) if config.kernels.remat else run)(
+                weights, hidden
+            )
 
         if config.kernels.unroll:
             leaves, structure = jax.tree.flatten(blocks, is_leaf=lambda leaf: isinstance(leaf, tuple))

@@ -8,8 +8,8 @@ from contextlib import redirect_stdout
 
 from rich.console import Console
 
-from isoflop.cli import commands
-from isoflop.cli.parser import parse
+from isoflop.cli import data, generation, models, pretraining, studies, tasks
+from isoflop.cli.parser import Commands
 from isoflop.errors import UserError
 
 DIVERGED, MISTAKE, INTERRUPTED = 1, 2, 130
@@ -21,13 +21,16 @@ class _Lines(logging.Handler):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = parse(sys.argv[1:] if arguments is None else arguments)
+    commands = Commands()
+    for group in (studies, pretraining, tasks, generation, models, data):
+        group.register(commands)
+    options = commands.parse(sys.argv[1:] if arguments is None else arguments)
     logger = logging.getLogger("isoflop")
     logger.handlers, logger.propagate = [_Lines()], False
     logger.setLevel(logging.INFO)
     try:
         with redirect_stdout(sys.stderr):  # a study file may print
-            value, shown = getattr(commands, options.command.replace("-", "_"))(options)
+            value, shown = options.call(options)
     except (UserError, OSError) as error:
         print(f"isoflop: {error}", file=sys.stderr)
         return MISTAKE
@@ -38,6 +41,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         logger.handlers, logger.propagate = [], True
     if options.json:
         print(json.dumps(value, indent=2))
-    else:
+    elif shown is not None:
         Console().print(shown)
     return DIVERGED if isinstance(value, dict) and value.get("state") == "diverged" else 0

@@ -51,6 +51,7 @@ class FinetuneConfig:
     batch: int = 32
     length: int = 128  # longer texts are truncated, and longer sentences are tagged in parts
     max_rows: int | None = None  # trains on a seeded sample of so many rows
+    both_orders: bool = False  # trains on each symmetric pair twice, as the ELECTRA paper did
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -97,6 +98,7 @@ class Finetuning:
             "length": self._length,
             "optimizer": to_record(self.config.optimizer(self.model)),
             "steps": self._steps,
+            **({"both_orders": False} if self.task.symmetric and not self._doubled else {}),
         }
 
     def check(self) -> None:
@@ -154,9 +156,13 @@ class Finetuning:
         return min(len(self.task.train.inputs), self.config.max_rows or len(self.task.train.inputs))
 
     @property
+    def _doubled(self) -> bool:
+        return self.task.symmetric and self.config.both_orders
+
+    @property
     def _steps(self) -> int:
         config = self.config
-        per_epoch = math.ceil(self._row_count * (2 if self.task.symmetric else 1) / config.batch)
+        per_epoch = math.ceil(self._row_count * (2 if self._doubled else 1) / config.batch)
         default = max(FEWEST_STEPS, per_epoch * self.task.epochs)
         return config.steps or (math.ceil(config.epochs * per_epoch) if config.epochs else default)
 
@@ -168,7 +174,7 @@ class Finetuning:
         train = self.task.train
         rows = generator.permutation(len(train.inputs))[: self._row_count]
         inputs, targets = [train.inputs[row] for row in rows], [train.targets[row] for row in rows]
-        if self.task.symmetric:
+        if self._doubled:
             return Split(inputs + [pair[::-1] for pair in inputs], 2 * targets)
         return Split(inputs, targets)
 

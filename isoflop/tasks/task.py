@@ -1,18 +1,33 @@
 """A task is data: texts, targets, the names of its labels and the metrics that score it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
 from isoflop.files import digest
 
-Kind = Literal["classification", "similarity", "tagging"]
+Kind = Literal["classification", "similarity", "tagging", "question_answering", "text_to_text"]
 
 
 @dataclass(frozen=True)
 class Split:
-    inputs: list[tuple[str, ...]]  # one text, two texts, or the words of a sentence to tag
-    targets: list  # a class index, a similarity, or a list with one tag index for each word
+    """
+    kind                inputs                  target
+    classification      one text or two         a class index
+    similarity          one text or two         a number
+    tagging             a sentence's words      a tag index for each word
+    question_answering  question, passage       a list of answers, each (first character's index, text)
+    text_to_text        the whole prompt        a list of reference texts; the first is trained on
+    """
+
+    inputs: list[tuple[str, ...]]
+    targets: list
+    weights: list[float] | None = None  # in a mixture, each row's chance of being drawn
+
+    def take(self, rows: Sequence[int]) -> "Split":
+        weights = self.weights and [self.weights[row] for row in rows]
+        return Split([self.inputs[row] for row in rows], [self.targets[row] for row in rows], weights)
 
 
 @dataclass(frozen=True)
@@ -23,7 +38,7 @@ class Task:
     train: Split
     dev: dict[str, Split]  # the first is the main one
     metrics: tuple[str, ...]  # the first is the main one
-    symmetric: bool = False  # whether pairs are trained in both orders
+    symmetric: bool = False  # whether a pair means the same in both orders
     epochs: int = 3  # of fine-tuning, by default
 
     @cached_property

@@ -41,9 +41,12 @@ class Execution:
     validations: int = 10  # per pre-training run
     validation_batches: int = 8
     checkpoint_minutes: float = 10.0
+    tensorboard: bool = False  # also writes the metrics to the run's folder `tensorboard`
+    wandb: str | None = None  # the Weights & Biases project to send the metrics to
+    profile: int | None = None  # captures a JAX profile of so many steps, in the run's folder `profile`
 
     def __post_init__(self) -> None:
-        require_positive(self, "devices", "micro_batch", "log_every", "validations", "validation_batches")
+        require_positive(self, "devices", "micro_batch", "log_every", "validations", "validation_batches", "profile")
 
 
 def set_up(deterministic: bool = False) -> int | None:

@@ -1,0 +1,7 @@
+"""Commands that write text."""
+
+from isoflop.cli.parser import Commands
+
+
+def register(commands: Commands) -> None:
+    pass
