@@ -37,6 +37,11 @@ class Cell:
     folder: str  # relative to the study's folder
     finetunes: tuple[Finetune, ...]
 
+    @property
+    def label(self) -> str:
+        """Tells the cell from the others of its study."""
+        return f"{self.arm}{f' {format_flops(self.budget)}' if self.budget else ''} seed {self.seed}"
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -44,6 +49,10 @@ class Manifest:
     convention: str  # how FLOPs are counted: "matmul" or "electra"
     tasks: tuple[TaskEntry, ...]
     cells: tuple[Cell, ...]
+
+    def all_cells(self) -> tuple[Cell, ...]:
+        """Every cell that runs, tuning trials included, each once."""
+        return self.cells
 
 
 def write_manifest(study_folder: Path, manifest: Manifest) -> None:

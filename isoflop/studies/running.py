@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
@@ -44,7 +44,7 @@ class Work:
     pretraining: Pretraining
     finetunings: list[Finetuning]
 
-    def run(self, out: Path) -> None:
+    def run(self, out: Path, finetune: bool = True) -> None:
         cell, start = self.cell, self.pretraining.start
         if cell.arm == CONTROL:
             label, weights = f"{CONTROL} seed {cell.seed}", lambda: start.parameters if start else {}
@@ -53,8 +53,38 @@ class Work:
             weights = cache(lambda: load(out / cell.folder).parameters)
             if self.pretraining.run(out / cell.folder, label)["state"] == "diverged":
                 return
+        if not finetune:
+            return
         for entry, finetuning in zip(cell.finetunes, self.finetunings, strict=True):
             finetuning.run(out / entry.folder, f"{label}, {entry.task} {entry.seed}", weights, keep_weights=False)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Jobs that are independent of each other, and need only the earlier stages."""
+
+    name: str
+    jobs: int
+    distributed: bool = False  # whether several hosts can share one job
+    paired: bool = False  # whether job I needs, of the stage before, only job I
+
+
+def stages(asked: Design) -> list[Stage]:
+    """In order of dependency. Reads no data and traces nothing."""
+    cells = len(asked.seeds) * (1 + len(asked.arms) * max(1, len(asked.budgets)))
+    pretrain, finetune = Stage("pretrain", cells, distributed=True), Stage("finetune", cells, paired=True)
+    return [Stage("prepare", 1), pretrain, finetune, Stage("report", 1)]
+
+
+def run_jobs(asked: Design, out: str | Path, stage: str, indices: Iterable[int]) -> None:
+    """Does these jobs of a stage in this process. A finished job is skipped."""
+    out = Path(out)
+    if stage == "report":
+        report(out)
+        return
+    works = _prepare(asked, out)
+    for index in indices if stage != "prepare" else ():
+        works[index].run(out, finetune=stage == "finetune")
 
 
 def run(
@@ -63,9 +93,16 @@ def run(
     overrides: Mapping[str, Any] | None = None,
     corpus: Sources | None = None,
     tasks: Sources | None = None,
+    shard: tuple[int, int] | None = None,
 ) -> Report:
     """Runs whatever of a study is not yet in `out`, and writes its report. Everything is checked before training."""
-    out, asked = Path(out), design(study, overrides, corpus, tasks)
+    out, (index, count) = Path(out), shard or (0, 1)
+    for work in _prepare(design(study, overrides, corpus, tasks), out)[index::count]:
+        work.run(out)
+    return report(out)
+
+
+def _prepare(asked: Design, out: Path) -> list[Work]:
     if not (out / FILE_NAME).exists():
         require_unused(out, apart_from=DATA)
     for request in asked.arms.values():
@@ -82,9 +119,7 @@ def run(
     entries = tuple(TaskEntry(task.name, task.metrics[0], task.hash) for task in loaded)
     convention = works[0].pretraining.config.convention
     write_manifest(out, Manifest(asked.name, convention, entries, tuple(work.cell for work in works)))
-    for work in works:
-        work.run(out)
-    return report(out)
+    return works
 
 
 def _works(asked: Design, corpus: Corpus, tasks: Sequence[Task]) -> list[Work]:
