@@ -1,4 +1,4 @@
-"""The one exception that stands for a user's mistake."""
+"""The exceptions that stand for a user's mistake."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class UserError(Exception):
     """A mistake the user can mend. The message names the cause and the cure; the CLI shows it without a traceback."""
+
+
+class Busy(UserError):
+    """Another live process is working on the run."""
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from isoflop.errors import UserError
-from isoflop.files import read_json, require_unused, write_json
+from isoflop.errors import Busy, UserError
+from isoflop.files import as_path, new_folder, read_json, remove, require_unused, write_json
 from isoflop.settings import flatten
 
 Record = dict[str, Any]
@@ -20,12 +20,13 @@ TAIL_BYTES = 16384
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+        self.path = as_path(path)
         self.checkpoints = self.path / "checkpoints"
         self.tokenizer = self.path / "tokenizer"
         self.data = self.path / "data"  # the token store, when the run was given raw text
         self._metrics = self.path / "metrics.jsonl"
         self._lock = self.path / ".lock"
+        self._held = False
 
     def config(self) -> Record | None:
         return self._read("config.json")
@@ -68,8 +69,16 @@ class RunFolder:
         write_json(self.path / "config.json", config)
         with self._lock.open("ab") as file:
             if not _try_lock(file.fileno(), fcntl.LOCK_EX):
-                raise UserError(f"Another process is working on {self.path}. Wait for it, or choose another --out.")
+                raise Busy(f"Another process is working on {self.path}. Wait for it, or choose another --out.")
+            self._held = True
             yield
+
+    def save_tokenizer(self, tokenizer: Any) -> None:
+        """Keeps the run's tokenizer, if this process holds the claim."""
+        if self._held:
+            remove(self.tokenizer)
+            with new_folder(self.tokenizer) as folder:
+                tokenizer.save(folder)
 
     def write_provenance(self, provenance: Mapping[str, Any]) -> None:
         write_json(self.path / "provenance.json", provenance)

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -46,6 +46,7 @@ class Job:
     scorings: int  # spread over the run, the last at its end
     inputs: Mapping[str, str]  # hashes of the data and the tokenizer
     keep_weights: bool = True
+    baselines: Mapping[str, float] = field(default_factory=dict)  # each loss of a model that knows only frequencies
 
 
 def averages(steps: Iterable[Ratios]) -> Metrics:
