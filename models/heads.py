@@ -70,9 +70,10 @@ class Pooler(nn.Module):
 class LabelHead(nn.Module):
     config: ModelConfig
     labels: int
+    bias: bool = True
 
     @nn.compact
     def __call__(self, hidden: jax.Array, noise: Noise | None = None) -> jax.Array:
         """[batch, length, width] -> [batch, length, labels]"""
         hidden = dropout(hidden, self.config.dropout, fold(noise, "labels"), jnp.arange(hidden.shape[1])[None])
-        return Dense(self.config, self.labels, bias=True, gain=0.1, name="output")(hidden).astype(jnp.float32)
+        return Dense(self.config, self.labels, self.bias, gain=0.1, name="output")(hidden).astype(jnp.float32)

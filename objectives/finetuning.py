@@ -1,18 +1,18 @@
 """Fine-tuning objectives. A batch has `targets`, and `counted` to say which of them are real."""
 
-from dataclasses import dataclass, replace
-from typing import ClassVar
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from isoflop.data.special_tokens import SpecialTokens
-from isoflop.models.backbones import Decoder, Encoder, EncoderDecoder
 from isoflop.models.config import Architecture, ModelConfig
-from isoflop.models.heads import LabelHead, Pooler, Transform
 from isoflop.models.noise import Noise
+from isoflop.models.task_heads import Inputs, is_mean_pooled, label_count, mean_pooled_logits, task_logits, token_states
 from isoflop.objectives.base import Batch, Objective, Output, Weights, cross_entropy
+from isoflop.pretrained import Model
 
 
 @dataclass(frozen=True)
@@ -38,27 +38,30 @@ class Labelled:
 @dataclass(frozen=True)
 class Supervised(Objective):
     architectures: ClassVar[tuple[Architecture, ...]] = ("encoder", "decoder", "encoder_decoder")
+    head: ClassVar[str] = "classifier"  # or "tagger", or "span_head" with 2 labels
 
     labels: int = 1
+    mean_pooled: bool = False  # only `head_of` sets this, for a classifier that isoflop 0.1.0 trained
 
     def prepare(self, batch: Batch, special: SpecialTokens, noise: Noise) -> tuple[Batch, Weights]:
-        return batch, {"task": batch["counted"]}
+        return {**batch, "pad": jnp.full((len(batch["tokens"]), 1), special.pad)}, {"task": batch["counted"]}
 
-    def hidden(self, model: ModelConfig, batch: Batch, noise: Noise | None, at: jax.Array | None = None) -> jax.Array:
-        """[batch, length, width]. An encoder-decoder is read at its encoder, and only an encoder uses `at`."""
-        if model.architecture == "encoder":
-            return Encoder(model, name="backbone")(batch["tokens"], batch["mask"], batch["segments"], noise, at)
-        if model.architecture == "decoder":
-            return Decoder(model, name="backbone")(batch["tokens"], batch["mask"], noise)
-        return EncoderDecoder(model, name="backbone").encode(batch["tokens"], batch["mask"], noise)
+    def logits(self, model: ModelConfig, batch: Batch, noise: Noise | None) -> jax.Array:
+        """On a prepared batch: [batch, labels] from a classifier, else [batch, length, labels]."""
+        inputs = Inputs(batch["tokens"], batch["mask"], batch["segments"], batch["pad"])
+        if self.mean_pooled:
+            return mean_pooled_logits(model, self.labels, inputs, noise)
+        return task_logits(model, self.head, self.labels, inputs, noise)
 
-    def text_logits(self, model: ModelConfig, batch: Batch, noise: Noise | None) -> jax.Array:
-        """[batch, labels]"""
-        if model.architecture != "encoder":
-            model = replace(model, pooling="mean")  # no first token stands for the whole text there
-        first = jnp.zeros((len(batch["tokens"]), 1), int) if model.pooling == "first" else None
-        pooled = Pooler(model, name="pooler")(self.hidden(model, batch, noise, first), batch["mask"])
-        return LabelHead(model, self.labels, name="classifier")(pooled, noise)[:, 0]
+    def hidden(self, model: ModelConfig, batch: Batch, noise: Noise | None) -> jax.Array:
+        """[batch, length, width]. Going away: set `head` and call `logits`."""
+        inputs = Inputs(batch["tokens"], batch["mask"], batch["segments"], batch["pad"])
+        return token_states(model, inputs, noise, encoder_only=False)
+
+    def record(self, model: ModelConfig) -> dict[str, Any]:
+        """What a run's record needs so that it is not taken for that of a run with the mean-pooled classifier."""
+        is_new = self.head == "classifier" and model.architecture != "encoder" and not self.mean_pooled
+        return {"pooling": "last"} if is_new else {}
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ class Classification(Supervised):
         return Labelled(length, per_token=False, dtype=np.int32)
 
     def forward(self, model: ModelConfig, batch: Batch, noise: Noise | None) -> Output:
-        logits = self.text_logits(model, batch, noise)
+        logits = self.logits(model, batch, noise)
         return Output({"task": cross_entropy(logits, batch["targets"])}, predictions=logits.argmax(-1))
 
 
@@ -81,7 +84,7 @@ class Similarity(Supervised):
         return Labelled(length, per_token=False, dtype=np.float32)
 
     def forward(self, model: ModelConfig, batch: Batch, noise: Noise | None) -> Output:
-        values = self.text_logits(model, batch, noise)[:, 0]
+        values = self.logits(model, batch, noise)[:, 0]
         return Output({"task": jnp.square(values - batch["targets"])}, predictions=values)
 
 
@@ -89,12 +92,20 @@ class Similarity(Supervised):
 class Tagging(Supervised):
     """One label for each word, read at its first piece."""
 
+    head = "tagger"
+
     def examples(self, length: int) -> Labelled:
         return Labelled(length, per_token=True, dtype=np.int32)
 
     def forward(self, model: ModelConfig, batch: Batch, noise: Noise | None) -> Output:
-        hidden = self.hidden(model, batch, noise)
-        if model.pooler == "transform":
-            hidden = Transform(model, model.width, name="tagger_transform")(hidden)
-        logits = LabelHead(model, self.labels, name="tagger")(hidden, noise)
+        logits = self.logits(model, batch, noise)
         return Output({"task": cross_entropy(logits, batch["targets"])}, predictions=logits.argmax(-1))
+
+
+def head_of(model: Model) -> Supervised | None:
+    """The objective that runs the model's classifier or tagger, if it has one."""
+    if "classifier" in model.parameters:
+        labels = label_count(model.parameters["classifier"])
+        kind = Classification if model.labels or labels > 1 else Similarity
+        return kind(labels, is_mean_pooled(model.config, model.parameters))
+    return Tagging(label_count(model.parameters["tagger"])) if "tagger" in model.parameters else None
