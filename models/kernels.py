@@ -8,6 +8,8 @@ from flax import struct
 
 from isoflop.models.config import Kernels
 
+MESH_AXES = ("data", "fsdp")  # rows are split over both
+
 
 @struct.dataclass
 class Visibility:
@@ -30,9 +32,16 @@ class Visibility:
 
 def matmul(inputs: jax.Array, weights: jax.Array, kernels: Kernels) -> jax.Array:
     """[..., inputs] x [inputs, outputs], rounded to the kernels' type and summed in float32."""
-    rows = inputs.reshape(-1, inputs.shape[-1])
+    rows = _by_row(inputs.reshape(-1, inputs.shape[-1]))
     product = _product(rows.astype(kernels.dtype), weights.astype(kernels.dtype), kernels)
-    return product.reshape(*inputs.shape[:-1], -1)
+    return _by_row(product).reshape(*inputs.shape[:-1], -1)
+
+
+def _by_row(values: jax.Array) -> jax.Array:
+    """On a mesh, activations stay with their rows' device, so that it is the weights which are gathered."""
+    mesh = jax.sharding.get_abstract_mesh()
+    split = mesh.auto_axes == MESH_AXES and mesh.size > 1 and len(values) % mesh.size == 0
+    return jax.lax.with_sharding_constraint(values, jax.P(MESH_AXES)) if split else values
 
 
 def _product(left: jax.Array, right: jax.Array, kernels: Kernels) -> jax.Array:

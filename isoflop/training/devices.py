@@ -3,9 +3,9 @@
 import ctypes
 import os
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,15 +17,19 @@ from isoflop.data.special_tokens import SpecialTokens
 from isoflop.models.config import Kernels, ModelConfig
 from isoflop.models.stack import Parameters
 from isoflop.objectives.base import Batch, Objective
-from isoflop.settings import require, require_positive
+from isoflop.settings import keys, override, require, require_positive
+from isoflop.training.hosts import join
+from isoflop.training.layout import Layout, fitted
 from isoflop.training.optimizers import OptimizerConfig, Schedule
+from isoflop.training.programs import Programs
 from isoflop.training.step import Clock, Learner, Ratios, State
 
-AXIS = "data"
 # On a CPU, a narrow model runs one device per core, in passes whose activations (tokens x width) stay in the cache.
 NARROW_WIDTH, NARROW_PASS_SIZE = 384, 2**17
 # A wide one's products fill every core anyway, and each further device or pass would cost a sweep over its weights.
 WIDE_PASS_TOKENS = 2048
+# Past these sizes a CPU loops over the layers, so that compiling takes no longer for a deeper model.
+UNROLLED_LAYERS, UNROLLED_WIDTH = 32, 1024
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,14 @@ class Execution:
     precision: Literal["auto", "float32", "bf16"] = "auto"  # auto is bf16 where the hardware has such products
     devices: int | None = None  # None is all of them
     micro_batch: int | None = None  # rows per device in one pass; gradients are accumulated over the passes
+    fsdp: int | None = None  # devices that share one copy of the state; None is as few as memory allows
+    remat: bool = False  # computes each block again in the backward pass, in place of keeping its activations
+    memory: float | None = None  # GB that a device may use; None asks the device
     unroll: bool | None = None  # None unrolls the layers on a CPU
+    distributed: bool | None = None  # true finds the other hosts of a TPU pod; None finds only those of an `srun`
+    hosts: int | None = None  # with `host` and `coordinator`, joins hosts by hand
+    host: int | None = None
+    coordinator: str | None = None  # ADDRESS:PORT of host 0
     deterministic: bool = False  # bit-identical results on a GPU too, at some cost in speed
     log_every: int = 20  # steps
     validations: int = 10  # per pre-training run
@@ -47,6 +58,16 @@ class Execution:
 
     def __post_init__(self) -> None:
         require_positive(self, "devices", "micro_batch", "log_every", "validations", "validation_batches", "profile")
+        require_positive(self, "fsdp", "memory", "hosts")
+
+
+def split_execution(overrides: Mapping[str, Any]) -> tuple[Execution, dict[str, Any]]:
+    """The execution that `overrides` ask for, and the others of them. Call it before anything starts JAX."""
+    own = keys(Execution())
+    execution = override(Execution(), {key: value for key, value in overrides.items() if key in own})
+    set_up(execution.deterministic)
+    join(execution.distributed, execution.hosts, execution.host, execution.coordinator)
+    return execution, {key: value for key, value in overrides.items() if key not in own}
 
 
 def set_up(deterministic: bool = False) -> int | None:
@@ -83,11 +104,17 @@ def _set_up_once() -> int | None:
     return min(cores, 4)
 
 
-def choose_devices(model: ModelConfig, batch: int, execution: Execution) -> tuple[jax.Device, ...]:
+def choose_devices(
+    model: ModelConfig, batch: int, execution: Execution, among: list[jax.Device] | None = None
+) -> tuple[jax.Device, ...]:
     cores = set_up(execution.deterministic)
-    devices = jax.local_devices()
+    devices, alone = among or jax.devices(), jax.process_count() == 1
+    require(
+        alone or execution.devices in (None, len(devices)),
+        f"Several hosts train on all their {len(devices)} devices. Leave out devices={execution.devices}.",
+    )
     count = execution.devices or len(devices)
-    if cores and devices[0].platform == "cpu" and not execution.devices:
+    if cores and alone and devices[0].platform == "cpu" and not (execution.devices or execution.fsdp):
         count = _largest_divisor(batch, cores) if model.width <= NARROW_WIDTH else 1
     require(
         batch % count == 0,
@@ -98,15 +125,21 @@ def choose_devices(model: ModelConfig, batch: int, execution: Execution) -> tupl
         batch // count % min(execution.micro_batch or 1, batch // count) == 0,
         f"micro_batch={execution.micro_batch} does not divide the {batch // count} rows that each device gets.",
     )
+    require(
+        count % (execution.fsdp or 1) == 0,
+        f"fsdp={execution.fsdp} does not divide the {count} devices. Choose a divisor.",
+    )
     return tuple(devices[:count])
 
 
-def choose_kernels(device: jax.Device, execution: Execution) -> Kernels:
+def choose_kernels(model: ModelConfig, device: jax.Device, execution: Execution) -> Kernels:
+    small = model.layers <= UNROLLED_LAYERS and model.width <= UNROLLED_WIDTH and not execution.remat
     half = execution.precision == "bf16" or (execution.precision == "auto" and _has_bfloat16_products(device))
     return Kernels(
         dtype="bfloat16" if half else "float32",
         backend=device.platform,
-        unroll=device.platform == "cpu" if execution.unroll is None else execution.unroll,
+        unroll=device.platform == "cpu" and small if execution.unroll is None else execution.unroll,
+        remat=execution.remat,
         shortcuts=True,
     )
 
@@ -123,7 +156,7 @@ def _largest_divisor(number: int, limit: int) -> int:
 
 
 class Trainer:
-    """The compiled step, data-parallel over the local devices. It takes whole batches as NumPy arrays."""
+    """The compiled step on its devices. It takes batches as NumPy arrays: whole, or only this host's `rows`."""
 
     def __init__(
         self,
@@ -134,66 +167,66 @@ class Trainer:
         batch: int,
         length: int,
         execution: Execution,
+        devices: tuple[jax.Device, ...] | None = None,
     ) -> None:
-        self.devices = choose_devices(model, batch, execution)
-        self.kernels = choose_kernels(self.devices[0], execution)
-        micro_batch = execution.micro_batch
-        if micro_batch is None and self.kernels.backend == "cpu":
-            tokens = NARROW_PASS_SIZE // model.width if model.width <= NARROW_WIDTH else WIDE_PASS_TOKENS
-            micro_batch = _largest_divisor(batch // len(self.devices), tokens // length)
+        self.devices = devices or choose_devices(model, batch, execution)
+        self.kernels = choose_kernels(model, self.devices[0], execution)
         # The rate reaches the step through its clock, and must not tell programs apart.
         optimizer = replace(optimizer, learning_rate=1.0, schedule=Schedule())
-        self.learner = Learner(replace(model, kernels=self.kernels), objective, optimizer, special, micro_batch, AXIS)
-        self._programs = _compile(self.learner, self.devices)
-        self._replicated = jax.NamedSharding(jax.sharding.Mesh(np.array(self.devices), (AXIS,)), jax.P())
+        self.learner = Learner(replace(model, kernels=self.kernels), objective, optimizer, special)
+        self._batch, self._length, self._execution = batch, length, execution
+
+    @cached_property
+    def layout(self) -> Layout:
+        execution, model, rows = self._execution, self.learner.model, self._batch // len(self.devices)
+        largest = execution.micro_batch or rows
+        if not execution.micro_batch and self.kernels.backend == "cpu":
+            tokens = NARROW_PASS_SIZE // model.width if model.width <= NARROW_WIDTH else WIDE_PASS_TOKENS
+            largest = _largest_divisor(rows, tokens // self._length)
+        layout = Layout(self.learner, self.devices, self._batch, self._length, execution.fsdp or 1, min(largest, rows))
+        # The limit is JAX's share of the device, which is the same on every host. A CPU states none.
+        stated = next(device for device in self.devices if device.process_index == jax.process_index()).memory_stats()
+        limit = execution.memory * 1e9 if execution.memory else (stated or {}).get("bytes_limit")
+        return fitted(layout, limit, execution.fsdp is None, execution.micro_batch is None) if limit else layout
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        return self._programs.own_rows(self._batch)
 
     def initial_parameters(self, seed: int, batch: Batch) -> Parameters:
-        return self._programs.initial_parameters(np.uint32(seed), jax.tree.map(lambda array: array[:1], batch))
+        return self._programs.initial_parameters(seed, batch)
 
     def initial_state(self, seed: int, batch: Batch, start: Callable[[Parameters], Parameters] = dict) -> State:
         """Random parameters, of which `start` may replace some, and a fresh optimiser."""
-        return self.place(self._programs.initial_state(self.place(start(self.initial_parameters(seed, batch)))))
+        return self._programs.initial_state(self.place(start(self.initial_parameters(seed, batch))))
+
+    def abstract_state(self, batch: Batch) -> State:
+        return self._programs.abstract_state(batch)
 
     def place(self, tree: Any) -> Any:
-        return jax.device_put(tree, self._replicated)
+        return self._programs.place(tree)
 
     def step(self, state: State, batch: Batch, clock: Clock) -> tuple[State, Ratios]:
         """Returns at once, and uses up `state`."""
-        return self._programs.train(state, self._split(batch), _typed(clock))
+        return self._programs.step(state, self._own(batch), clock)
 
-    def evaluate(self, parameters: Parameters, batch: Batch, clock: Clock) -> tuple[Ratios, np.ndarray | None]:
-        ratios, predictions = jax.device_get(self._programs.evaluate(parameters, self._split(batch), _typed(clock)))
-        return ratios, None if predictions is None else np.concatenate(predictions)
+    def evaluate(self, parameters: Parameters, batch: Batch, clock: Clock) -> tuple[Ratios, Any]:
+        """Metrics and predictions of the whole batch."""
+        return self._programs.evaluate(parameters, self._own(batch), clock)
 
     def describe(self) -> dict[str, Any]:
-        devices = [device.device_kind for device in self.devices]
-        return {"devices": devices, "precision": self.kernels.dtype, "micro_batch": self.learner.micro_batch}
+        return {
+            "devices": [device.device_kind for device in self.devices],
+            "hosts": jax.process_count(),
+            "precision": self.kernels.dtype,
+            "fsdp": self.layout.fsdp,
+            "micro_batch": self.layout.micro_batch,
+        }
 
-    def _split(self, batch: Batch) -> Batch:
-        return {name: array.reshape(len(self.devices), -1, *array.shape[1:]) for name, array in batch.items()}
+    @cached_property
+    def _programs(self) -> Programs:
+        return self.layout.programs
 
-
-def _typed(clock: Clock) -> Clock:
-    return Clock(np.uint32(clock.seed), np.uint32(clock.step), np.float32(clock.learning_rate))
-
-
-@dataclass(frozen=True)
-class _Programs:
-    initial_parameters: Callable
-    initial_state: Callable
-    train: Callable
-    evaluate: Callable
-
-
-@lru_cache(maxsize=16)
-def _compile(learner: Learner, devices: tuple[jax.Device, ...]) -> _Programs:
-    """Cached, so that runs which differ in seed, rate or budget share their programs."""
-    # Looped layers compile faster, and these two programs run too seldom to gain from unrolling.
-    looped = replace(learner, model=replace(learner.model, kernels=replace(learner.model.kernels, unroll=False)))
-    mapped: dict[str, Any] = {"axis_name": AXIS, "in_axes": (None, 0, None), "devices": devices}
-    return _Programs(
-        jax.jit(looped.initial_parameters),
-        jax.jit(learner.initial_state),
-        jax.pmap(learner.train, **mapped, out_axes=None, donate_argnums=0),
-        jax.pmap(looped.evaluate, **mapped, out_axes=(None, 0)),
-    )
+    def _own(self, batch: Batch) -> Batch:
+        whole = len(self.rows) < self._batch == len(batch["tokens"])
+        return {name: array[self.rows] for name, array in batch.items()} if whole else batch

@@ -83,11 +83,16 @@ def build_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
             lambda tree: by_role(lambda path, _: "muon" if is_hidden_matrix(path) else "adamw", tree),
         )
     return optax.chain(
-        optax.clip_by_global_norm(config.clip) if config.clip else optax.identity(),
+        _clip(config.clip) if config.clip else optax.identity(),
         direction,
         optax.add_decayed_weights(config.weight_decay, lambda tree: by_role(lambda path, _: is_decayed(path), tree)),
         _scale_by_depth(config.layer_decay) if config.layer_decay < 1 else optax.identity(),
     )
+
+
+def _clip(limit: float) -> optax.GradientTransformation:
+    """Optax's own clipping divides, and XLA then stores a copy of the whole gradient. A product fuses."""
+    return optax.stateless(lambda tree, _: optax.tree.scale(jnp.minimum(1, limit / optax.tree.norm(tree)), tree))
 
 
 def _uncorrected_adam(config: OptimizerConfig) -> optax.GradientTransformation:

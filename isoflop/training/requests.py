@@ -15,7 +15,7 @@ from isoflop.pretrained import Model
 from isoflop.runs.folder import RunFolder
 from isoflop.settings import keys, override, require, section
 from isoflop.training.corpus import Corpus, TokenizerConfig
-from isoflop.training.devices import Execution, choose_devices, set_up
+from isoflop.training.devices import Execution, choose_devices, split_execution
 from isoflop.training.loading import load
 from isoflop.training.pretraining import Pretraining
 from isoflop.training.recipes import CONTINUED, PretrainConfig, pretrain_config, sources
@@ -81,10 +81,9 @@ def request(
 ) -> Request:
     """Sends each key to the settings that have it."""
     overrides = {"tokenizer.source" if key == "tokenizer" else key: value for key, value in overrides.items()}
+    execution, overrides = split_execution(overrides)
     others = [*keys(Execution()), *(f"tokenizer.{key}" for key in keys(TokenizerConfig()))]
     own = {key: value for key, value in overrides.items() if key not in others}
-    execution = override(Execution(), {key: overrides[key] for key in keys(Execution()) if key in overrides})
-    set_up(execution.deterministic)  # before opening a model starts JAX
     start = opener(model)
     shape = start.config if start else model if isinstance(model, ModelConfig) else str(model)
     return Request(

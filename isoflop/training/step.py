@@ -38,7 +38,7 @@ class Learner:
     objective: Objective
     optimizer: OptimizerConfig
     special: SpecialTokens
-    micro_batch: int | None = None  # rows per device in one pass; None is all of them
+    micro_batch: int | None = None  # rows in one pass; None is all of them
     axis: str | None = None  # the mapped axis of devices
 
     def initial_parameters(self, seed: jax.Array | int, batch: Batch) -> Parameters:
@@ -77,8 +77,11 @@ class Learner:
                 gradients, ratios = gradient(trained, part)
                 return optax.tree.add(total, gradients), ratios
 
-            shape = (rows // self.micro_batch, self.micro_batch)
-            parts = jax.tree.map(lambda array: array.reshape(*shape, *array.shape[1:]), (batch, weights, noise))
+            # A pass takes every so-manyth row, so that on a mesh each device has a share of it.
+            parts = jax.tree.map(
+                lambda array: array.reshape(self.micro_batch, -1, *array.shape[1:]).swapaxes(0, 1),
+                (batch, weights, noise),
+            )
             gradients, ratios = jax.lax.scan(accumulate, optax.tree.zeros_like(trained), parts)
             (gradients,), ratios = restack(gradients), jax.tree.map(jnp.sum, ratios)
         gradients, ratios = self._sum_devices((gradients, ratios))
