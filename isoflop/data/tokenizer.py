@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +14,7 @@ import tokenizers
 
 from isoflop.data.locations import locate
 from isoflop.data.special_tokens import SpecialTokens
+from isoflop.data.tokenizer_chat import render_chat
 from isoflop.data.tokenizer_families import sentinel, set_template
 from isoflop.data.tokenizer_files import PATTERNS, ROLES, from_description, read_tokenizer
 from isoflop.errors import UserError
@@ -24,6 +26,8 @@ GENERATIVE_TEMPLATES = {
     "decoder": ("{eos_token} $A", "{eos_token} $A {eos_token} $B"),
     "encoder_decoder": ("$A {eos_token}", "$A {eos_token} $B {eos_token}"),
 }
+# Where Transformers' `clean_up_tokenization_spaces` removes spaces, in its order.
+LOOSE_SPACES = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,18 @@ class Tokenizer:
         )
 
     @cached_property
+    def ends(self) -> tuple[int, ...]:
+        """The ids that end a generated text: the end token, then any others that the model's files name."""
+        return tuple(dict.fromkeys([self.special.end, *self._settings.get("end_ids", ())]))
+
+    @cached_property
+    def chat_template(self) -> str | None:
+        template = self._settings.get("chat_template")
+        if isinstance(template, list):
+            return next((each["template"] for each in template if each["name"] == "default"), None)
+        return template or None
+
+    @cached_property
     def hash(self) -> str:
         """Covers all that decides the ids, and nothing else."""
         description = json.loads(self._backend.to_str())
@@ -102,6 +118,18 @@ class Tokenizer:
             results[row] = Encoded(encoding.ids, encoding.type_ids, truncated=True)
         return results
 
+    def prompt_ids(self, text: str, chat: bool | None = None) -> list[int]:
+        """The ids that a model generates from: `text` framed, or as a user's turn in the chat template.
+
+        `chat=None` uses the chat template if there is one.
+        """
+        if chat and not self.chat_template:
+            raise UserError("This model has no chat template. Leave out the chat setting, or use an instruct model.")
+        if chat is False or not self.chat_template:
+            return self._backend.encode(text).ids
+        tokens = {role: self._settings[role] for role in self._roles}
+        return self._backend.encode(render_chat(self.chat_template, text, tokens), add_special_tokens=False).ids
+
     def encode_words(self, sentences: Sequence[Sequence[str]]) -> list[list[list[int]]]:
         """Each word's pieces, as in running text. A word that has none, such as a control character, is unknown."""
         spelled = [[(self.space if place else "") + word for place, word in enumerate(words)] for words in sentences]
@@ -127,12 +155,18 @@ class Tokenizer:
             segments += [segment] * len(part)
         return ids, segments
 
-    def framed_for(self, architecture: str) -> "Tokenizer":
-        """With [CLS] text [SEP], which only an encoder is pre-trained on, replaced by that architecture's template."""
-        frames_like_bert = self.frame([-1])[0] == [self._roles.get("cls_token"), -1, self.special.end]
-        if architecture not in GENERATIVE_TEMPLATES or not frames_like_bert:
+    def framed_for(self, architecture: str, from_scratch: bool = False) -> "Tokenizer":
+        """With [CLS] text [SEP], which only an encoder is pre-trained on, replaced by that architecture's template.
+
+        A model pre-trained here `from_scratch` has met no other framing either, such as Llama's <s> or a chat template.
+        """
+        framed, last = self.frame([-1])[0], self.special.end
+        known = [[-1], [last, -1]] if architecture == "decoder" else [[-1, last]]
+        is_foreign = from_scratch and (framed not in known or self.chat_template)
+        frames_like_bert = framed == [self._roles.get("cls_token"), -1, last]
+        if architecture not in GENERATIVE_TEMPLATES or not (frames_like_bert or is_foreign):
             return self
-        [end] = self.pieces([self.special.end])
+        [end] = self.pieces([last])
         kept = ("pad_token", "unk_token", "mask_token")
         roles = {role: self._settings[role] for role in kept if role in self._roles} | {"eos_token": end}
         if architecture == "decoder":
@@ -143,7 +177,8 @@ class Tokenizer:
 
     def stems_from(self, other: "Tokenizer") -> bool:
         """Whether this is `other`, as it is or as `framed_for` gives it."""
-        return any(self.hash == other.framed_for(each).hash for each in ("encoder", *GENERATIVE_TEMPLATES))
+        ways = itertools.product(("encoder", *GENERATIVE_TEMPLATES), (False, True))
+        return any(self.hash == other.framed_for(*way).hash for way in ways)
 
     def room(self, length: int, texts: int) -> int:
         """How many of `length` positions the template leaves for one or two texts."""
@@ -156,9 +191,31 @@ class Tokenizer:
         """The vocabulary's spelling of each id; "" for the spare ids of a model with a padded table."""
         return [self._backend.id_to_token(int(index)) or "" for index in ids]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text of the ids, special tokens included."""
-        return self._backend.decode([int(index) for index in ids], skip_special_tokens=False)
+    def decode(self, ids: Sequence[int], special: bool = True) -> str:
+        """The text of the ids. `special=False` leaves out special tokens, as Transformers' `skip_special_tokens`."""
+        text = self._backend.decode([int(index) for index in ids], skip_special_tokens=not special)
+        return text if special else self._tidy(text)
+
+    def decode_settled(self, ids: Sequence[int]) -> str:
+        """The start of `decode(ids, special=False)` that no further id can change."""
+        ids = list(ids)
+        # A run of byte pieces is decoded as a whole, and one bad byte spoils all of it.
+        while ids and (ids[-1] in self.special.all or re.fullmatch("(<0x..>)?", self.pieces(ids[-1:])[0])):
+            ids.pop()
+        text = self._backend.decode(ids, skip_special_tokens=True).rstrip("\N{REPLACEMENT CHARACTER}")
+        while self._tidies and " " in text[-3:]:  # this may be the start of one of LOOSE_SPACES
+            text = text[:-1]
+        return self._tidy(text)
+
+    def _tidy(self, text: str) -> str:
+        for loose in LOOSE_SPACES if self._tidies else ():
+            text = text.replace(loose, loose.strip())
+        return text
+
+    @cached_property
+    def _tidies(self) -> bool:
+        is_asked = self._settings.get("clean_up_tokenization_spaces", False)
+        return is_asked and not isinstance(self._backend.model, tokenizers.models.BPE)
 
     @cached_property
     def word_starts(self) -> np.ndarray:
@@ -186,8 +243,11 @@ class Tokenizer:
             # Unless a class is named, Transformers takes the model's, which ignores the steps in tokenizer.json.
             "tokenizer_class": "PreTrainedTokenizerFast",
             "model_input_names": ["input_ids", *(["token_type_ids"] if segments else []), "attention_mask"],
-            **self._settings,
+            **{key: value for key, value in self._settings.items() if key != "end_ids"},
         }
+        if len(self.ends) > 1:  # Transformers then reads no id from config.json, so T5's first token is here too
+            generation = {"eos_token_id": self.ends, "decoder_start_token_id": self.special.pad}
+            (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n", encoding="utf-8")
         (folder / "tokenizer.json").write_text(self._backend.to_str(), encoding="utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 

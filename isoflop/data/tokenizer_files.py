@@ -42,7 +42,9 @@ PATTERNS = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "generation_config.json",
 )
+KEPT_SETTINGS = (*STEP_SETTINGS, "chat_template", "model_max_length", "clean_up_tokenization_spaces", "end_ids")
 AS_WRITTEN = ("pretrained", "tokenizersbackend", "modernbert")  # classes and model types that obey tokenizer.json
 FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -100,7 +102,7 @@ def _read(file: Path) -> tuple[Tokenizer, Settings]:
     roles = {role: _content(settings[role]) for role in ROLES if role in settings}
     if "sep_token" not in roles and "eos_token" not in roles:
         raise Unsupported("no tokenizer_config.json names its `eos_token` or `sep_token`")
-    kept = {key: settings[key] for key in (*STEP_SETTINGS, "chat_template", "model_max_length") if key in settings}
+    kept = {key: settings[key] for key in KEPT_SETTINGS if key in settings}
     if family:
         FAMILIES[family].assemble(backend, settings | roles)
         kept["tokenizer_class"] = FAMILIES[family].name
@@ -118,6 +120,8 @@ def _read_settings(folder: Path) -> Settings:
         settings["added_tokens"] = read("added_tokens.json")
     if (template := folder / "chat_template.jinja").is_file():
         settings["chat_template"] = template.read_text(encoding="utf-8-sig")
+    ends = read("generation_config.json").get("eos_token_id", model.get("eos_token_id"))
+    settings["end_ids"] = [ends] if isinstance(ends, int) else ends
     return {key: value for key, value in settings.items() if value is not None}
 
 
