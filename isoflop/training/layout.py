@@ -38,7 +38,7 @@ class Layout:
 @lru_cache
 def peak_bytes(layout: Layout) -> int:
     """Per device, by the compiler's own account of the step. Nothing is allocated."""
-    sizes = layout.programs.trace(layout.placeholder).lower().compile().memory_analysis()
+    sizes = layout.programs.lower(layout.placeholder).compile().memory_analysis()
     assert sizes
     outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes  # the new state overwrites the old
     return sizes.argument_size_in_bytes + outputs + sizes.temp_size_in_bytes

@@ -78,11 +78,11 @@ class Programs:
         with self._context():
             return jax.device_get(self._evaluate(parameters, self._feed(batch), _typed(clock)))
 
-    def trace(self, batch: Batch) -> jax.stages.Traced:
-        """The training step for a whole batch of these shapes, ready to be lowered. Nothing is allocated."""
+    def lower(self, batch: Batch) -> jax.stages.Lowered:
+        """The training step for a whole batch of these shapes, ready to be compiled. Nothing is allocated."""
         state = self.abstract_state(batch)
         with self._context():
-            return self._train.trace(state, self._abstract(batch), _typed(Clock(0, 0, 0)))
+            return self._train.lower(state, self._abstract(batch), _typed(Clock(0, 0, 0)))
 
     @cached_property
     def _initial_parameters(self) -> Callable:
