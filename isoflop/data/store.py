@@ -1,12 +1,10 @@
 """The token store: a corpus tokenised once, memory-mapped, with its document and sentence boundaries."""
 
 import hashlib
-import itertools
 import logging
 import time
 from array import array
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from isoflop.data.documents import Paths, corpus_hash, read_documents
-from isoflop.data.sentences import passages, sentence_starts
+from isoflop.data.encoding import DOCUMENT_END, SENTENCE_START, encode_documents
 from isoflop.data.tokenizer import SUBFOLDER, Tokenizer, load_tokenizer
 from isoflop.errors import UserError, unknown
 from isoflop.files import digest, file_digest, new_folder, read_json, require_unused, write_json
@@ -27,7 +25,7 @@ MANIFEST = "manifest.json"
 SPLITS = ("train", "validation")
 ARRAYS = ("tokens", "sentences", "documents")
 OFFSET_TYPE = "<i8"
-BATCH_CHARACTERS = 1_000_000
+SAMPLE_RUNS, SAMPLE_RUN = 1024, 2048  # of tokens, for their frequencies
 SECONDS_BETWEEN_REPORTS = 10
 
 
@@ -66,6 +64,19 @@ class TokenStore:
     def tokens(self, split: str) -> int:
         """How many tokens the split has, with each document's end token."""
         return len(self.split(split).tokens)
+
+    def unigram_entropy(self) -> float:
+        """In nats: the loss of a model that knows only how common each training token is."""
+        shares = self.token_shares[self.token_shares > 0]
+        return float(-(shares * np.log(shares)).sum())
+
+    @cached_property
+    def token_shares(self) -> np.ndarray:
+        """[vocabulary]: each id's share of the training tokens, from evenly spaced runs of them."""
+        tokens = self.split("train").tokens
+        stride = max(len(tokens) // SAMPLE_RUNS, SAMPLE_RUN)
+        sample = np.concatenate([tokens[start : start + SAMPLE_RUN] for start in range(0, len(tokens), stride)])
+        return np.bincount(sample, minlength=self.tokenizer.size) / len(sample)
 
     def require_tokenizer(self, tokenizer: Tokenizer) -> None:
         if not tokenizer.stems_from(self.tokenizer):
@@ -119,10 +130,11 @@ def prepare(
     require_unused(Path(out))
 
     # A first pass costs little beside tokenising, and finds a broken line before the slow part starts.
-    held_out = _choose_validation(read_documents(paths), validation_share)
+    held_out, characters = _choose_validation(read_documents(paths), validation_share)
     with new_folder(Path(out)) as folder:
-        files = _write_arrays(folder, read_documents(paths), held_out, tokenizer)
         tokenizer.save(folder / SUBFOLDER)
+        marked = encode_documents(read_documents(paths), folder / SUBFOLDER, tokenizer.space, characters)
+        files = _write_arrays(folder, marked, held_out, tokenizer.size)
         manifest = {"inputs": inputs, "files": files}
         write_json(folder / MANIFEST, {"hash": digest(manifest), **manifest})
     store = open_store(out)
@@ -130,8 +142,11 @@ def prepare(
     return store
 
 
-def _choose_validation(documents: Iterable[str], share: float) -> np.ndarray:
-    """bool [documents]: those with the lowest hashes, up to `share` of the characters. Duplicates go together."""
+def _choose_validation(documents: Iterable[str], share: float) -> tuple[np.ndarray, int]:
+    """bool [documents]: those with the lowest hashes, up to `share` of the characters. Duplicates go together.
+
+    Also the number of characters.
+    """
     hashes, lengths = array("Q"), array("Q")
     for document in documents:
         hashes.append(int.from_bytes(hashlib.sha256(document.encode()).digest()[:8]))
@@ -145,79 +160,41 @@ def _choose_validation(documents: Iterable[str], share: float) -> np.ndarray:
     taken_before = np.cumsum(sizes * eligible) - sizes
     if share and len(sizes) == 1:
         logger.warning("The corpus is a single document, so it has no validation split.")
-    return (eligible & (taken_before < target))[ranks]
+    return (eligible & (taken_before < target))[ranks], int(sizes.sum())
 
 
-def _write_arrays(folder: Path, documents: Iterable[str], held_out: np.ndarray, tokenizer: Tokenizer) -> dict[str, Any]:
-    """Writes both splits, and returns each file's entry for the manifest."""
-    types = {
-        "tokens": "<u2" if tokenizer.size <= 1 << 16 else "<u4",
-        "sentences": OFFSET_TYPE,
-        "documents": OFFSET_TYPE,
-    }
+def _write_arrays(folder: Path, marked: Iterable[bytes], held_out: np.ndarray, size: int) -> dict[str, Any]:
+    """Writes both splits from the marked ids of `encode_documents`, and returns each file's entry for the manifest."""
+    types = {"tokens": "<u2" if size <= 1 << 16 else "<u4", "sentences": OFFSET_TYPE, "documents": OFFSET_TYPE}
     paths = {(split, name): _array_path(folder, split, name) for split in SPLITS for name in ARRAYS}
     counts = dict.fromkeys(paths, 0)
     with ExitStack() as stack:
         files = {key: stack.enter_context(path.open("wb")) for key, path in paths.items()}
 
-        def append(split: str, name: str, values: list[int]) -> None:
-            files[split, name].write(np.array(values, types[name]).tobytes())
-            counts[split, name] += len(values)
+        def append(split: str, documents: np.ndarray, sentences: np.ndarray, tokens: np.ndarray) -> None:
+            starts = (sentences + counts[split, "tokens"], documents + counts[split, "sentences"])
+            for name, values in zip(ARRAYS, (tokens, *starts), strict=True):
+                files[split, name].write(values.astype(types[name]).tobytes())
+                counts[split, name] += len(values)
 
-        reported = time.monotonic()
-        for number, (ids, starts) in enumerate(_tokenize(documents, tokenizer)):
-            split = "validation" if held_out[number] else "train"
-            offset = counts[split, "tokens"]
-            append(split, "documents", [counts[split, "sentences"]])
-            append(split, "sentences", [offset + start for start in starts])
-            append(split, "tokens", ids)
+        finished, at_start, reported = 0, True, time.monotonic()
+        for ids in (np.frombuffer(batch, np.uint32) for batch in marked if batch):
+            ends = ids >= DOCUMENT_END
+            opens = np.concatenate([[at_start], ends[:-1]])
+            is_held = held_out[finished + np.cumsum(ends) - ends]
+            for split, own in zip(SPLITS, (~is_held, is_held), strict=True):
+                sentences = np.flatnonzero((opens | (ids & SENTENCE_START > 0))[own])
+                append(split, np.flatnonzero(opens[own][sentences]), sentences, ids[own] & (SENTENCE_START - 1))
+            finished, at_start = finished + np.count_nonzero(ends), ends[-1]
             if time.monotonic() > reported + SECONDS_BETWEEN_REPORTS:
-                logger.info(f"Tokenised {number + 1:,} of {len(held_out):,} documents")
+                logger.info(f"Tokenised {finished:,} of {len(held_out):,} documents")
                 reported = time.monotonic()
-        for split in SPLITS:
-            append(split, "documents", [counts[split, "sentences"]])
-            append(split, "sentences", [counts[split, "tokens"]])
+        for split in SPLITS:  # the totals
+            append(split, np.zeros(1, int), np.zeros(1, int), np.zeros(0, int))
     return {
         path.name: {"type": types[name], "count": counts[split, name], "sha256": file_digest(path)}
         for (split, name), path in paths.items()
     }
-
-
-def _tokenize(documents: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[list[int], list[int]]]:
-    """Each document's ids with the end token, and where its sentences start among them."""
-    ids: list[int] = []
-    starts = {0}
-    with ThreadPoolExecutor(max_workers=1) as worker:
-        jobs = (
-            (batch, worker.submit(tokenizer.encode_with_offsets, [text for text, _ in batch]))
-            for batch in _batches(documents, tokenizer.space)
-        )
-        # Drawing jobs in pairs starts the next one, so the cores tokenise while this thread reads and writes.
-        encoded = (zip(batch, job.result(), strict=True) for (batch, job), _ in itertools.pairwise(jobs))
-        for (text, is_last), encoding in itertools.chain.from_iterable(encoded):
-            found = map(encoding.char_to_token, sentence_starts(text))
-            starts.update(len(ids) + start for start in found if start is not None)
-            ids += encoding.ids
-            if is_last:
-                ids.append(tokenizer.special.end)
-                yield ids, sorted(starts)
-                ids, starts = [], {0}
-
-
-def _batches(documents: Iterable[str], space: str) -> Iterator[list[tuple[str, bool]]]:
-    """Enough passages at a time to keep every core busy, each with whether it ends its document; then none."""
-    batch: list[tuple[str, bool]] = []
-    size = 0
-    for document in documents:
-        parts = list(passages(document, space))
-        for number, part in enumerate(parts, start=1):
-            batch.append((part, number == len(parts)))
-            size += len(part)
-            if size >= BATCH_CHARACTERS:
-                yield batch
-                batch, size = [], 0
-    yield batch
-    yield []
 
 
 def _array_path(folder: Path, split: str, name: str) -> Path:

@@ -1,9 +1,12 @@
 import itertools
 import random
 import shutil
+from collections import Counter
 
 import pytest
+import scipy.stats
 
+from isoflop.data import encoding
 from isoflop.data import store as store_module
 from isoflop.data.store import SPLITS, _choose_validation, is_store, open_store, prepare
 from isoflop.data.tokenizer import load_tokenizer
@@ -33,7 +36,7 @@ def test_store_holds_every_sentence_of_every_document(store, tokenizer, sentence
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_one_long_document_across_batches(kind, sentences, write_corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr(store_module, "BATCH_CHARACTERS", 5_000)
+    monkeypatch.setattr(encoding, "BATCH_CHARACTERS", 5_000)
     novel = list(itertools.chain.from_iterable(sentences[:60]))
     corpus = write_corpus([" ".join(novel)])
     tokenizer = train_tokenizer([corpus], kind, 200, tmp_path / "tokenizer")
@@ -55,16 +58,16 @@ def test_validation_split_of_any_small_corpus():
         texts = [f"{number} " * generator.choice([1, 5, 1000]) for number in range(generator.randint(1, 8))]
         documents = generator.choices(texts, k=generator.randint(1, 12))
         share = generator.choice([0.001, 0.1, 0.9])
-        held_out = set(itertools.compress(documents, _choose_validation(documents, share)))
-        training = set(itertools.compress(documents, ~_choose_validation(documents, share)))
+        held_out = set(itertools.compress(documents, _choose_validation(documents, share)[0]))
+        training = set(itertools.compress(documents, ~_choose_validation(documents, share)[0]))
         assert training and not training & held_out
         assert bool(held_out) == (len(set(documents)) > 1)
-        assert held_out == set(itertools.compress(documents[::-1], _choose_validation(documents[::-1], share)))
+        assert held_out == set(itertools.compress(documents[::-1], _choose_validation(documents[::-1], share)[0]))
 
 
 def test_huge_document_stays_in_training(documents):
     for number in range(30):
-        assert not _choose_validation([f"{number} " * 20_000, "x" * 50_000, *documents], 0.05)[:2].any()
+        assert not _choose_validation([f"{number} " * 20_000, "x" * 50_000, *documents], 0.05)[0][:2].any()
 
 
 def test_preparing_again(store, corpus, tokenizer, write_corpus, tmp_path):
@@ -98,3 +101,11 @@ def test_truncated_store(name, store, tmp_path):
     (folder / name).write_bytes((folder / name).read_bytes()[:-8])
     with pytest.raises(UserError, match="damaged"):
         open_store(folder)
+
+
+def test_unigram_entropy_is_exact_for_a_small_store_and_close_from_a_sample(store, monkeypatch):
+    exact = scipy.stats.entropy(list(Counter(store.split("train").tokens.tolist()).values()))
+    assert open_store(store.folder).unigram_entropy() == pytest.approx(exact)
+    monkeypatch.setattr(store_module, "SAMPLE_RUNS", 100)
+    monkeypatch.setattr(store_module, "SAMPLE_RUN", store.tokens("train") // 300)
+    assert 0 < abs(open_store(store.folder).unigram_entropy() - exact) < 0.1

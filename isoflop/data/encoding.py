@@ -1,0 +1,168 @@
+"""Turns documents into marked ids, quickly: each distinct word is tokenised once, and processes share the work."""
+
+import itertools
+import json
+import os
+import re
+import subprocess
+import sys
+from array import array
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any
+
+from isoflop.data.sentences import passages, sentence_starts
+from isoflop.data.tokenizer import load_tokenizer
+
+# Marked ids are uint32, with these bits set above the id.
+SENTENCE_START, DOCUMENT_END = 1 << 30, 1 << 31
+MARK = "\ud800"  # follows a sentence's first character; it is half a character, which no document holds
+END = ""  # follows a document's last passage
+
+BATCH_CHARACTERS = 500_000
+CHARACTERS_PER_PROCESS = 4_000_000  # less does not repay its start
+MOST_PROCESSES = 4  # more would wait for the one that reads
+CACHE_BYTES = 200_000_000
+BYTES_PER_WORD, BYTES_PER_CHARACTER = 200, 4
+
+# A word keeps the white space before it.
+WHOLE = re.compile(r".+", re.DOTALL)
+SPACED = re.compile(r".[^ \n]*", re.DOTALL)
+LIKE_BERT = re.compile(r'.[^ \n,.;:!?")\-\u4e00-\u9fff]*', re.DOTALL)  # also before punctuation and Chinese
+AFTER_VISIBLE = re.compile(r"\s*+\S++(?:[^\S \n]\s*+\S*+)*+|\s+")  # never cuts a run of white space
+# None of these looks across a space or a line break.
+LOCAL_NORMALIZERS = {"BertNormalizer", "Lowercase", "NFC", "NFD", "NFKC", "NFKD", "Precompiled", "StripAccents"}
+
+
+def encode_documents(documents: Iterable[str], folder: Path, space: str, characters: int) -> Iterator[bytes]:
+    """The marked ids, in order, from the tokenizer saved in `folder`. Each document ends with the end token."""
+    batches = _batches(documents, space)
+    processes = min(_cores(), MOST_PROCESSES, characters // CHARACTERS_PER_PROCESS)
+    if processes < 2:
+        yield from map(WordEncoder(folder).encode, batches)
+        return
+    with ExitStack() as stack:
+        idle = [stack.enter_context(_helper(folder)) for _ in range(processes)]
+        busy: deque[Connection] = deque()
+        for batch in batches:
+            request, done = json.dumps(batch).encode(), b""
+            if not idle:
+                idle.append(busy.popleft())
+                done = idle[0].recv_bytes()
+            busy.append(idle.pop())
+            busy[-1].send_bytes(request)
+            yield done
+        yield from (helper.recv_bytes() for helper in busy)
+
+
+class WordEncoder:
+    """Gives the ids that the tokenizer gives for whole passages, and remembers them word by word."""
+
+    def __init__(self, folder: Path) -> None:
+        self._tokenizer = load_tokenizer(folder)
+        self._word = word_pattern(json.loads((folder / "tokenizer.json").read_bytes()))
+        self._forget()
+
+    def encode(self, batch: list[str]) -> bytes:
+        if self._bytes > CACHE_BYTES:
+            self._forget()
+        known, found = len(self._ids), list[array]()
+        for passage in batch:
+            found += map(self._ids.__getitem__, self._words(passage))
+        self._fill(list(itertools.islice(reversed(self._ids), len(self._ids) - known)))
+        return b"".join(found)
+
+    def _words(self, passage: str) -> list[str]:
+        if passage == END:
+            return [END]
+        cuts = [0, *(start + 1 for start in sentence_starts(passage)), len(passage)]
+        marked = MARK.join([passage[start:end] for start, end in itertools.pairwise(cuts)])
+        # Where a normaliser drops the first character, it may shift the offsets of all that follow.
+        return self._word.findall(marked) if passage[0].isprintable() else [marked]
+
+    def _fill(self, words: list[str]) -> None:
+        """Tokenises the words that were just met, whose arrays are still empty."""
+        plain = [word for word in words if MARK not in word]
+        for word, ids in zip(plain, self._tokenizer.encode(plain), strict=True):
+            self._ids[word].fromlist(ids)
+        marked = [word for word in words if MARK in word]
+        encodings = self._tokenizer.encode_with_offsets([word.replace(MARK, "") for word in marked])
+        for word, encoding in zip(marked, encodings, strict=True):
+            self._ids[word].fromlist(encoding.ids)
+            for after in itertools.accumulate(map(len, word.split(MARK)[:-1])):
+                if (token := encoding.char_to_token(after - 1)) is not None:
+                    self._ids[word][token] |= SENTENCE_START
+        self._bytes += BYTES_PER_WORD * len(words) + BYTES_PER_CHARACTER * sum(map(len, words))
+
+    def _forget(self) -> None:
+        self._ids: dict[str, array] = defaultdict(partial(array, "I"))
+        self._ids[END].append(self._tokenizer.special.end | DOCUMENT_END)
+        self._bytes = 0
+
+
+def word_pattern(description: dict[str, Any]) -> re.Pattern:
+    """Cuts text only where the tokenizer that tokenizer.json describes would cut it too, whatever lies around."""
+    normalizers = _steps(description["normalizer"], "normalizers")
+    first, *later = _steps(description["pre_tokenizer"], "pretokenizers") or [{"type": None}]
+    kinds = {step["type"] for step in normalizers if step.get("pattern") not in ({"String": "``"}, {"String": "''"})}
+    added = [token for token in description["added_tokens"] if not token["special"]]
+    if any(token["rstrip"] or not re.fullmatch(" *[!-~]*", token["content"]) for token in added):
+        return WHOLE
+    if first["type"] == "ByteLevel" and not later and kinds <= {"NFC"}:
+        return AFTER_VISIBLE if first["use_regex"] and not first["add_prefix_space"] else WHOLE
+    if (
+        first["type"] not in ("BertPreTokenizer", "WhitespaceSplit")
+        or not kinds <= LOCAL_NORMALIZERS
+        or any(step["type"] != "Metaspace" or step["prepend_scheme"] == "first" for step in later)
+        or any(" " in token["content"] for token in added)
+    ):
+        return WHOLE
+    spaces_chinese = any(step.get("handle_chinese_chars") for step in normalizers)
+    is_bert = first["type"] == "BertPreTokenizer" and spaces_chinese and kinds <= {"NFC", "BertNormalizer"}
+    return LIKE_BERT if is_bert and not added else SPACED
+
+
+def _steps(step: dict[str, Any] | None, inner: str) -> list[dict[str, Any]]:
+    return [] if step is None else step.get(inner, [step])
+
+
+def _batches(documents: Iterable[str], space: str) -> Iterator[list[str]]:
+    batch: list[str] = []
+    size = 0
+    for document in documents:
+        for passage in (*passages(document, space), END):
+            batch.append(passage)
+            size += len(passage)
+            if size >= BATCH_CHARACTERS:
+                yield batch
+                batch, size = [], 0
+    yield batch
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def _helper(folder: Path) -> Iterator[Connection]:
+    """A process that answers batches until this one hangs up or is killed.
+
+    `multiprocessing` would either fork JAX's threads or run the user's script again.
+    """
+    ours, theirs = Pipe()
+    command = [sys.executable, "-P", "-m", __name__, str(folder)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with subprocess.Popen(command, stdin=theirs.fileno(), env=environment, process_group=0), ours:
+        theirs.close()
+        yield ours
+
+
+if __name__ == "__main__":
+    parent, encoder = Connection(sys.stdin.fileno()), WordEncoder(Path(sys.argv[1]))
+    with suppress(EOFError, OSError):
+        while True:
+            parent.send_bytes(encoder.encode(json.loads(parent.recv_bytes())))
