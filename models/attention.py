@@ -1,6 +1,7 @@
 """The one attention: over the sequence itself or over an encoder's output."""
 
 from functools import partial
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -20,7 +21,8 @@ class Layout:
 
     visibility: Visibility
     rotary: jax.Array | None = None  # [length, 2, head width / 2]
-    bias: jax.Array | None = None  # [length, length, heads]
+    bias: jax.Array | None = None  # [length, length, heads]; with a cache, [batch, queries, slots, heads or 1]
+    slot: jax.Array | int | None = None  # where the source goes in the cache; None for no cache
 
 
 class Attention(nn.Module):
@@ -30,7 +32,7 @@ class Attention(nn.Module):
     def __call__(
         self,
         inputs: jax.Array,  # [batch, queries, width]
-        source: jax.Array,  # [batch, keys, width]
+        source: jax.Array | None,  # [batch, keys, width]; None if the cache has all of it
         positions: jax.Array,  # [batch or 1, queries]
         layout: Layout,
         noise: Noise | None,
@@ -44,13 +46,27 @@ class Attention(nn.Module):
         # A model that does not scale its scores starts with that factor in its query weights.
         scale, gain = (width**-0.5, 1.0) if config.scale_attention else (1.0, width**-0.5)
         queries = project("query", inputs, config.heads, gain) * scale
-        keys = project("key", source, config.key_heads)
-        values = project("value", source, config.key_heads)
-        if layout.rotary is not None:
-            queries, keys = rotate(queries, layout.rotary[positions]), rotate(keys, layout.rotary[None])
-        bias = None if layout.bias is None else jnp.moveaxis(layout.bias[positions], -1, 1)
+        cached = layout.slot is not None
+        if source is not None:
+            keys = project("key", source, config.key_heads)
+            values = project("value", source, config.key_heads)
+            if layout.rotary is not None:
+                turns = layout.rotary[positions]
+                queries, keys = rotate(queries, turns), rotate(keys, turns if cached else layout.rotary[None])
+            if cached:
+                self._keep(layout.slot, keys=keys, values=values)
+        if cached:
+            keys, values = (self.get_variable("cache", name).swapaxes(1, 2) for name in ("keys", "values"))
+        bias = None if layout.bias is None else jnp.moveaxis(layout.bias if cached else layout.bias[positions], -1, 1)
         drop = None
         if noise is not None and config.attention_dropout:
             drop = partial(dropout, rate=config.attention_dropout, noise=noise, positions=positions)
         attended = attend(queries, keys, values, positions, layout.visibility, bias, drop, config.kernels)
         return Dense(config, config.width, name="output")(attended.reshape(*inputs.shape[:2], -1))
+
+    def _keep(self, slot: Any, **entries: jax.Array) -> None:
+        """The cache has heads before slots, which is how the products read it."""
+        for name, new in entries.items():
+            new = new.swapaxes(1, 2).astype(self.config.kernels.dtype)
+            kept = self.get_variable("cache", name, new)
+            self.put_variable("cache", name, jax.lax.dynamic_update_slice_in_dim(kept, new, slot, axis=2))

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from isoflop.models.block import Memory
+from isoflop.models.cache import Cursor
 from isoflop.models.config import ModelConfig
 from isoflop.models.layers import Norm, initializer
 from isoflop.models.noise import Noise, dropout, fold
@@ -44,12 +45,15 @@ class Embeddings(nn.Module):
         if config.embedding_norm:
             self.norm = Norm(config)
 
-    def __call__(self, tokens: jax.Array, segments: jax.Array | None, noise: Noise | None) -> jax.Array:
+    def __call__(
+        self, tokens: jax.Array, segments: jax.Array | None, noise: Noise | None, cursor: Cursor | None = None
+    ) -> jax.Array:
         """[batch, length] -> [batch, length, embedding width]"""
         config, length = self.config, tokens.shape[1]
         embedded = jnp.take(self.words, tokens, axis=0, mode="clip")
         if config.positions == "learned":
-            embedded += self.positions[config.position_offset : config.position_offset + length]
+            table = self.positions[config.position_offset :]
+            embedded += table[:length] if cursor is None else jnp.take(table, cursor.own_positions, axis=0, mode="clip")
         if config.segments:
             # A model with one segment uses it for both texts of a pair.
             embedded += self.segments[0] if segments is None else jnp.take(self.segments, segments, axis=0, mode="clip")
@@ -120,3 +124,9 @@ class EncoderDecoder(nn.Module):
         noise = fold(noise, "decoder")
         embedded = self.embeddings(decoder_tokens, None, noise)
         return self.decoder(embedded, jnp.ones(decoder_tokens.shape, bool), noise, memory=memory)
+
+
+def read_on(backbone: Decoder | EncoderDecoder, tokens: jax.Array, cursor: Cursor, memory: Memory | None) -> jax.Array:
+    """The decoder's output [batch, queries, width] for `tokens` [batch, queries], which it adds to its cache."""
+    embedded = backbone.embeddings(tokens, None, None, cursor)
+    return backbone.decoder(embedded, jnp.ones(cursor.positions.shape, bool), memory=memory, cursor=cursor)

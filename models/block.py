@@ -16,7 +16,7 @@ from isoflop.models.noise import Noise, dropout, fold
 class Memory:
     """An encoder's output, for a decoder to attend to."""
 
-    hidden: jax.Array  # [batch, source length, width]
+    hidden: jax.Array | None  # [batch, source length, width]; None once its keys and values are in the cache
     mask: jax.Array  # bool [batch, source length]
 
 
@@ -48,9 +48,11 @@ class Block(nn.Module):
         noise: Noise | None,
         normed: jax.Array | bool = False,  # the input has just left a norm, and needs no other
         at: jax.Array | None = None,  # [batch, chosen]: the only positions whose output is wanted
+        positions: jax.Array | None = None,  # [batch, length]: with a cache, each token's place in its text
     ) -> jax.Array:
         config = self.config
-        positions = jnp.arange(hidden.shape[1])[None] if at is None else at
+        if positions is None:
+            positions = jnp.arange(hidden.shape[1])[None] if at is None else at
 
         def enter(name: str, hidden: jax.Array) -> jax.Array:
             return Norm(config, name=f"{name}_norm")(hidden) if config.norm_first else hidden
@@ -67,7 +69,8 @@ class Block(nn.Module):
         hidden = leave("attention", gather(hidden, at), update)
 
         if memory is not None:
-            attention, layout = Attention(config, name="cross_attention"), Layout(Visibility(memory.mask))
+            attention = Attention(config, name="cross_attention")
+            layout = Layout(Visibility(memory.mask), slot=None if layout.slot is None else 0)
             inputs = enter("cross_attention", hidden)
             update = attention(inputs, memory.hidden, positions, layout, fold(noise, "cross_attention"))
             hidden = leave("cross_attention", hidden, update)

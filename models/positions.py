@@ -32,8 +32,12 @@ def rotate(vectors: jax.Array, table: jax.Array) -> jax.Array:
 
 
 def relative_buckets(config: ModelConfig, length: int, causal: bool) -> np.ndarray:
-    """int [queries, keys]: a bucket for each near distance, and ever wider buckets for far ones."""
-    ahead = np.arange(length) - np.arange(length)[:, None]
+    """int [queries, keys]"""
+    return _buckets(config, np.arange(length) - np.arange(length)[:, None], causal)
+
+
+def _buckets(config: ModelConfig, ahead: np.ndarray, causal: bool) -> np.ndarray:
+    """A bucket for each near distance, and ever wider buckets for far ones."""
     buckets = config.relative_buckets if causal else config.relative_buckets // 2
     distance = np.maximum(-ahead, 0) if causal else abs(ahead)
     near = buckets // 2
@@ -48,8 +52,11 @@ class RelativeBias(nn.Module):
     causal: bool
 
     @nn.compact
-    def __call__(self, length: int) -> jax.Array:
-        """[queries, keys, heads]"""
+    def __call__(self, length: int, behind: jax.Array | None = None) -> jax.Array:
+        """[queries, keys, heads], or [..., heads] for keys that lie `behind` [...] their queries."""
         config = self.config
         table = self.param("table", initializer(config, config.width), (config.relative_buckets, config.heads))
-        return table[relative_buckets(config, length, self.causal)]
+        if behind is None:
+            return table[relative_buckets(config, length, self.causal)]
+        by_distance = table[_buckets(config, -np.arange(config.relative_distance + 1), self.causal)]
+        return by_distance[jnp.clip(behind, 0, config.relative_distance)]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from isoflop.models.attention import Layout
 from isoflop.models.block import Block, Memory
+from isoflop.models.cache import Cursor
 from isoflop.models.config import ModelConfig
 from isoflop.models.kernels import Visibility
 from isoflop.models.layers import Dense, Norm, gather
@@ -39,6 +40,7 @@ class Stack(nn.Module):
         noise: Noise | None = None,  # None turns dropout off
         at: jax.Array | None = None,  # [batch, chosen]
         memory: Memory | None = None,
+        cursor: Cursor | None = None,  # reads on from the cache, whose slots `mask` then covers
     ) -> jax.Array:
         """float32 [batch, length, width], or [batch, chosen, width] for the positions `at`."""
         config, length = self.config, embedded.shape[1]
@@ -47,12 +49,18 @@ class Stack(nn.Module):
             hidden = Dense(config, config.width, name="projection")(hidden).astype(jnp.float32)
         bias = None
         if config.positions == "relative":
-            bias = RelativeBias(config, self.causal, name="relative_bias")(length)
-        blocks = self._blocks(hidden, self._layout(0, mask, bias), memory)
+            bias = RelativeBias(config, self.causal, name="relative_bias")(length, cursor and cursor.distances)
+        blocks = self._blocks(hidden, self._layout(0, mask, bias, cursor), memory)
 
         def layer(hidden: jax.Array, weights: Parameters, index: Any, at: jax.Array | None = None) -> jax.Array:
             normed = self._skips_first_norm and index == 0
-            arguments = (self._layout(index, mask, bias), memory, fold(noise, index), normed, at)
+            arguments = (self._layout(index, mask, bias, cursor), memory, fold(noise, index), normed, at)
+            if cursor is not None:
+                variables = {"params": weights, "cache": self.get_variable("cache", str(index))}
+                block = Block(config, parent=None)
+                hidden, changed = block.apply(variables, hidden, *arguments, cursor.own_positions, mutable="cache")
+                self.put_variable("cache", str(index), changed["cache"])
+                return hidden
 
             def run(weights: Parameters, hidden: jax.Array) -> Any:
                 return Block(config, parent=None).apply({"params": weights}, hidden, *arguments)
@@ -61,7 +69,7 @@ class Stack(nn.Module):
                 weights, hidden
             )
 
-        if config.kernels.unroll:
+        if config.kernels.unroll or cursor is not None:
             leaves, structure = jax.tree.flatten(blocks, is_leaf=lambda leaf: isinstance(leaf, tuple))
             rows = (leaf if isinstance(leaf, tuple) else jnp.unstack(leaf) for leaf in leaves)
             each = [jax.tree.unflatten(structure, row) for row in zip(*rows, strict=True)]
@@ -107,7 +115,7 @@ class Stack(nn.Module):
             blocks["attention_norm"] = jax.tree.map(lambda stacked: jnp.pad(stacked, ((1, 0), (0, 0))), norms)
         return blocks
 
-    def _layout(self, index: jax.Array | int, mask: jax.Array, bias: jax.Array | None) -> Layout:
+    def _layout(self, index: jax.Array | int, mask: jax.Array, bias: jax.Array | None, cursor: Cursor | None) -> Layout:
         config, length = self.config, mask.shape[1]
         rotary = rotary_table(config, config.rotary_base, length) if config.positions == "rotary" else None
         reach = None
@@ -116,4 +124,9 @@ class Stack(nn.Module):
             reach = jnp.where(is_global, length, config.local_reach)
             if rotary is not None:
                 rotary = jnp.where(is_global, rotary, rotary_table(config, config.local_rotary_base, length))
-        return Layout(Visibility(mask, self.causal, reach), rotary, bias)
+        if cursor is None:
+            return Layout(Visibility(mask, self.causal, reach), rotary, bias)
+        # As a bias, this also rules out fused attention, which takes the visible keys to be the first ones.
+        visible = cursor.visible if reach is None else cursor.visible & (cursor.distances <= reach)
+        bias = jnp.where(visible[..., None], 0.0 if bias is None else bias, -1e30)
+        return Layout(Visibility(mask), rotary, bias, cursor.slot)

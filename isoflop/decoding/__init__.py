@@ -1,0 +1,1 @@
+"""Writes text with a decoder or an encoder-decoder. `generation.generate` is the way in."""
