@@ -25,7 +25,7 @@ _HOMES = {
     "arm": "studies.definition",
     "study": "studies.definition",
     "plan": "studies.planning",
-    "run": "studies.running",
+    "run": "studies.launchers",
     "status": "studies.status",
     "report": "studies.report",
 }

@@ -1,6 +1,6 @@
 """Commands on whole studies."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import asdict
 from typing import Any
 
@@ -19,12 +19,42 @@ def register(commands: Commands) -> None:
         each.add_argument("study", help="a shipped study's name, or a .py file")
         each.add_argument("--corpus", nargs="+", action="extend", metavar="PATH", help=f"{TEXTS}, or a token store")
         each.add_argument("--tasks", nargs="+", action="extend", metavar="PATH", help="task folders, or glue/NAME")
+    _add_launcher_options(running)
     commands.add(status, "show each run's state and time left").add_argument("folder", help="a study's or a run's")
     commands.add(report, "write tables and figures of what has finished").add_argument("folder", help="a study's")
 
 
+def _add_launcher_options(running: ArgumentParser) -> None:
+    add = running.add_argument_group("many devices and machines").add_argument
+    add("--shard", type=_shard, metavar="I/N", help="do only part I of N, counted from 0")
+    add("--launcher", choices=("local", "slurm"), help="a worker for each GPU or core here, or Slurm job arrays")
+    add("--dry-run", action="store_true", help="show the workers or the scripts; start and write nothing")
+    add("--throttle", type=int, metavar="N", help="at most so many jobs at once")
+    add("--logs", metavar="DIR", help="for scripts and logs; by default launches/ in --out, or here for gs://")
+    add("--per-gpu", type=int, metavar="N", help="local: workers that share each GPU")
+    add("--sbatch", action="append", metavar="[STAGE.]NAME=VALUE", help="slurm: an option of sbatch; may be repeated")
+    add("--setup", metavar="LINE", help="slurm: a line of shell for every job to run first")
+    add("--array-size", type=int, metavar="N", help="slurm: the most tasks in an array; each then does several jobs")
+
+
+def _shard(text: str) -> tuple[int, int]:
+    index, _, count = text.partition("/")
+    if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
+        raise ArgumentTypeError(f"write I/N with I from 0 to N - 1, as in 0/4, not '{text}'")
+    return int(index), int(count)
+
+
 def run(options: Namespace) -> Result:
-    return _report(isoflop.run(options.study, options.out, options.overrides, options.corpus, options.tasks))
+    sbatch = {
+        name: value if equals else True
+        for name, equals, value in (each.partition("=") for each in options.sbatch or ())
+    }
+    names = ("corpus", "tasks", "shard", "launcher", "dry_run", "logs", "throttle", "per_gpu", "setup", "array_size")
+    given = {name: getattr(options, name) for name in names}
+    done = isoflop.run(options.study, options.out, options.overrides, sbatch=sbatch, **given)
+    if options.dry_run or options.launcher == "slurm":
+        return {"folder": str(done.folder), "jobs": done.jobs, "scripts": done.scripts}, done
+    return _report(done)
 
 
 def plan(options: Namespace) -> Result:
