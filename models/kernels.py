@@ -1,14 +1,18 @@
 """The operations that differ by back end: matrix products and attention."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 from isoflop.models.config import Kernels
 
 MESH_AXES = ("data", "fsdp")  # rows are split over both
+BANDS, SMALLEST_BAND = 4, 64
 
 
 @struct.dataclass
@@ -92,6 +96,7 @@ def attend(
 ) -> jax.Array:
     """Softmax attention, shaped like the queries."""
     batch, length, heads, width = queries.shape
+    in_order = isinstance(positions, np.ndarray) and length == keys.shape[1]  # a query for each key
     plain = bias is None and drop is None and visibility.reach is None and length == keys.shape[1]
     if kernels.backend == "gpu" and kernels.dtype == "bfloat16" and plain and _fits_cudnn(length, width):
         return jax.nn.dot_product_attention(
@@ -102,6 +107,23 @@ def attend(
             key_value_seq_lengths=visibility.keys.sum(-1, dtype=jnp.int32),  # training pads on the right
             implementation="cudnn",
         )
+    if kernels.shortcuts and visibility.causal and in_order and length >= 2 * SMALLEST_BAND:
+        # Each band of queries leaves out the keys after it, which saves three eighths of the work.
+        size = max(SMALLEST_BAND, -(-length // BANDS))
+        bands = [
+            attend(
+                queries[:, start : start + size],
+                keys[:, : start + size],
+                values[:, : start + size],
+                positions[:, start : start + size],
+                replace(visibility, keys=visibility.keys[:, : start + size]),
+                None if bias is None else bias[:, :, start : start + size, : start + size],
+                drop and partial(drop, positions=positions[:, start : start + size]),  # type: ignore[call-arg]
+                replace(kernels, shortcuts=False),
+            )
+            for start in range(0, length, size)
+        ]
+        return jnp.concatenate(bands, axis=1)
     dtype = "float32" if kernels.backend == "cpu" else kernels.dtype
     queries, keys, values = (part.astype(dtype).swapaxes(1, 2) for part in (queries, keys, values))
     grouped = (batch, keys.shape[1], -1)  # the heads that share a key head become more of its queries

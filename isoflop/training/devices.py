@@ -14,6 +14,7 @@ import numpy as np
 from jax._src.xla_bridge import backends_are_initialized
 
 from isoflop.data.special_tokens import SpecialTokens
+from isoflop.files import user_cache
 from isoflop.models.config import Kernels, ModelConfig
 from isoflop.models.stack import Parameters
 from isoflop.objectives.base import Batch, Objective
@@ -85,8 +86,7 @@ def set_up(deterministic: bool = False) -> int | None:
 @cache
 def _set_up_once() -> int | None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "isoflop" / "compiled"))
+        jax.config.update("jax_compilation_cache_dir", str(user_cache() / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     if platform.libc_ver()[0] == "glibc":
         # Otherwise malloc returns each step's large buffers to the system, and the next step pays for fresh pages.

@@ -30,12 +30,12 @@ def join(distributed: bool | None, hosts: int | None, host: int | None, coordina
         or not (distributed or explicit or in_slurm)
     ):
         return
-    require(not backends_are_initialized(), "Hosts cannot join once JAX has started. Call isoflop before using JAX.")
     if explicit:
         require(
             hosts and host is not None and 0 <= host < hosts and re.fullmatch(r".+:\d+", coordinator or ""),
             "Several hosts need hosts=N, host=I from 0 to N - 1, and coordinator=ADDRESS:PORT of host 0.",
         )
+    require(not backends_are_initialized(), "Hosts cannot join once JAX has started. Call isoflop before using JAX.")
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from the training loop
     jax.distributed.initialize(
         coordinator,

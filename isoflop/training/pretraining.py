@@ -16,10 +16,13 @@ from isoflop.files import digest
 from isoflop.models.noise import Noise
 from isoflop.models.stack import Parameters
 from isoflop.objectives.base import Batch, Objective
+from isoflop.objectives.causal_lm import CausalLM
+from isoflop.objectives.mlm import MaskedLM
 from isoflop.pretrained import Model
 from isoflop.runs.folder import RunFolder
 from isoflop.runs.provenance import definitions
 from isoflop.settings import to_record
+from isoflop.training.claims import claimed
 from isoflop.training.devices import Execution, Trainer
 from isoflop.training.flops import COUNTER_VERSION
 from isoflop.training.loading import fingerprint, load, transfer
@@ -64,20 +67,20 @@ class Pretraining:
         self.config.objective.check(self.config.model, self.store.tokenizer.special)
         self.config.step_count()
         learner = self._trainer().learner
-        objective, special, rows = self.config.objective, self.store.tokenizer.special, jnp.arange(self.config.batch)
+        objective, special, rows = self.config.objective, self.store.tokenizer.special, np.arange(self.config.batch)
         for split in ("train", "validation") if self.store.tokens("validation") else ("train",):
-            batch = self._batch(split, 0)
-        jax.eval_shape(lambda batch: objective.prepare(batch, special, Noise.of(0, 0, rows)), batch)
+            batch = self._batch(split, 0, rows)
+        jax.eval_shape(lambda batch: objective.prepare(batch, special, Noise.of(0, 0, jnp.asarray(rows))), batch)
         if self.start:
             transfer(self.start.parameters, jax.eval_shape(lambda batch: learner.initial_parameters(0, batch), batch))
 
     def run(self, folder: Path, label: str) -> dict[str, Any]:
         """Trains, resumes or skips, and returns the result."""
         config, run = self.config, RunFolder(folder)
-        with run.claim(self.record):
-            if result := run.result():
+        with claimed(run, self.record) as result:
+            if result:
                 return result
-            self.tokenizer.save(run.tokenizer)
+            run.save_tokenizer(self.tokenizer)
             trainer, flops = self._trainer(), config.price.flops
             job = Job(
                 label=label,
@@ -85,13 +88,14 @@ class Pretraining:
                 optimizer=config.optimizer,
                 seed=config.seed,
                 steps=config.step_count(),
-                batch=lambda step: self._batch("train", step),
+                batch=lambda step: self._batch("train", step, trainer.rows),
                 spent=lambda steps: {"flops": steps * flops, "tokens": steps * config.batch * config.length},
                 convention=config.convention,
                 start=self._starting_parameters,
                 score=lambda parameters: self._validate(trainer, parameters),
                 scorings=self.execution.validations,
                 inputs={"corpus": self.store.hash, "tokenizer": self.store.tokenizer.hash},
+                baselines=self._baselines(),
             )
             result = train(job, run, self.execution)
         if result["state"] == "finished":
@@ -115,17 +119,22 @@ class Pretraining:
             logger.warning(f"The model has no weights of the right shape for {', '.join(fresh)}. They start anew.")
         return started
 
-    def _batch(self, split: str, step: int) -> Batch:
+    def _baselines(self) -> dict[str, float]:
+        """The terms that predict ordinary words, whose loss shows whether context is used at all."""
+        objective = self.config.objective
+        term = "mlm" if isinstance(objective, MaskedLM) else "lm" if isinstance(objective, CausalLM) else None
+        return {f"{term}_loss": self.store.unigram_entropy()} if term else {}
+
+    def _batch(self, split: str, step: int, rows: np.ndarray) -> Batch:
         config = self.config
         seed = config.seed if split == "train" else 0  # every run is validated on the same examples and masks
-        indices = step * config.batch + np.arange(config.batch)
-        return config.objective.examples(config.length).batch(self.store, split, seed, indices)
+        return config.objective.examples(config.length).batch(self.store, split, seed, step * config.batch + rows)
 
     def _validate(self, trainer: Trainer, parameters: Parameters) -> Metrics:
         if not self.store.tokens("validation"):
             return {}
         return averages(
-            trainer.evaluate(parameters, self._batch("validation", step), Clock(0, step, 0))[0]
+            trainer.evaluate(parameters, self._batch("validation", step, trainer.rows), Clock(0, step, 0))[0]
             for step in range(self.execution.validation_batches)
         )
 

@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from isoflop.data.tokenizer import Tokenizer, load_tokenizer
-from isoflop.files import require_unused, undone_on_mistake
+from isoflop.files import absolute, as_path, require_unused, undone_on_mistake
 from isoflop.models.config import ModelConfig
 from isoflop.models.presets import PRESETS
 from isoflop.objectives.base import Objective
 from isoflop.pretrained import Model
 from isoflop.runs.folder import RunFolder
 from isoflop.settings import keys, override, require, section
-from isoflop.training.corpus import Corpus, TokenizerConfig
+from isoflop.training.corpus import Corpus, Sources, TokenizerConfig
 from isoflop.training.devices import Execution, choose_devices, split_execution
-from isoflop.training.loading import load
+from isoflop.training.loading import load, objective_defaults
 from isoflop.training.pretraining import Pretraining
 from isoflop.training.recipes import CONTINUED, PretrainConfig, pretrain_config, sources
 
@@ -86,8 +86,9 @@ def request(
     own = {key: value for key, value in overrides.items() if key not in others}
     start = opener(model)
     shape = start.config if start else model if isinstance(model, ModelConfig) else str(model)
+    recipe = start and replace(CONTINUED, objective=objective_defaults(start, objective))
     return Request(
-        pretrain_config(shape, objective, own, CONTINUED if start else None, [*others, *elsewhere]),
+        pretrain_config(shape, objective, own, recipe, [*others, *elsewhere]),
         override(TokenizerConfig(), section(overrides, "tokenizer")),
         execution,
         start,
@@ -97,7 +98,7 @@ def request(
 def pretrain(
     model: str | Path | ModelConfig,
     objective: str | Objective,
-    corpus: Sequence[str | Path] | str | Path,
+    corpus: Sources,
     out: str | Path,
     overrides: Overrides | None = None,
 ) -> dict[str, Any]:
@@ -105,12 +106,12 @@ def pretrain(
 
     The run's size is the override `budget` (FLOPs), `tokens` or `steps`. Calling again resumes.
     """
-    out = Path(out)
+    out = as_path(out)
     asked, folder = request(model, objective, overrides or {}), RunFolder(out)
     choose_devices(asked.config.model, asked.config.batch, asked.execution)
     if folder.config() is None:
         require_unused(out, apart_from=folder.data.name)
-    texts = Corpus([corpus] if isinstance(corpus, str | Path) else corpus, folder.data)
+    texts = Corpus(corpus, folder.data)
     with undone_on_mistake(folder.data):
         tokenizer = asked.choose_tokenizer(texts)
         config = asked.fitted(tokenizer)
@@ -118,7 +119,7 @@ def pretrain(
         run = Pretraining(config, texts.store(tokenizer), asked.execution, asked.start)
         run.check()
         folder.require_same(run.record)
-    return run.run(out, out.resolve().name)
+    return run.run(out, absolute(out).name)
 
 
 def flops(

@@ -50,8 +50,13 @@ def trained(objective, length=LENGTH, **execution):
 @pytest.mark.parametrize("objective", [MaskedLM(), RTD], ids=["mlm", "rtd"])
 @pytest.mark.parametrize(
     "layout",
-    [{"devices": 8}, {"devices": 1, "micro_batch": 4}, {"devices": 1, "length": 24}],
-    ids=["8 devices", "accumulation", "more padding"],
+    [
+        {"devices": 8},
+        {"devices": 1, "micro_batch": 4},
+        {"devices": 1, "length": 24},
+        {"devices": 4, "fsdp": 2, "micro_batch": 2, "remat": True},
+    ],
+    ids=["8 devices", "accumulation", "more padding", "mesh"],
 )
 def test_layout_changes_only_rounding(objective, layout):
     expected, expected_metrics = trained(objective, devices=1)
