@@ -29,13 +29,13 @@ def task_logits(config: ModelConfig, head: str, labels: int, inputs: Inputs, noi
         # Only a decoder's classifier has no pooler under it, and no bias.
         bias = config.architecture != "decoder"
         return LabelHead(config, labels, bias, name=head)(_summary(config, inputs, noise), noise)[:, 0]
-    hidden = token_states(config, inputs, noise, encoder_only=head == "tagger")
+    hidden = _states(config, inputs, noise, encoder_only=head == "tagger")
     if config.pooler == "transform":
         hidden = Transform(config, config.width, name="tagger_transform")(hidden)
     return LabelHead(config, labels, name=head)(hidden, noise)
 
 
-def token_states(config: ModelConfig, inputs: Inputs, noise: Noise | None, encoder_only: bool) -> jax.Array:
+def _states(config: ModelConfig, inputs: Inputs, noise: Noise | None, encoder_only: bool) -> jax.Array:
     """[batch, length, width]. An encoder-decoder is read at its encoder, or at a decoder that is fed the same text."""
     tokens, mask, segments, pad = inputs
     if config.architecture == "encoder":
@@ -56,7 +56,7 @@ def _summary(config: ModelConfig, inputs: Inputs, noise: Noise | None) -> jax.Ar
         return Pooler(config, name="pooler")(
             Encoder(config, name="backbone")(tokens, mask, segments, noise, first), mask
         )
-    hidden = token_states(config, inputs, noise, encoder_only=False)
+    hidden = _states(config, inputs, noise, encoder_only=False)
     if config.architecture == "decoder":  # Transformers knows its padding by the id, which may be the end token's too
         return _last(hidden, mask & (tokens != pad))
     return Pooler(replace(config, pooling="first", bias=True), name="pooler")(_last(hidden, mask), mask)
@@ -68,7 +68,7 @@ def _last(hidden: jax.Array, among: jax.Array) -> jax.Array:
 
 def mean_pooled_logits(config: ModelConfig, labels: int, inputs: Inputs, noise: Noise | None) -> jax.Array:
     """[batch, labels]: the classifier that isoflop 0.1.0 put on a decoder, or on an encoder-decoder's encoder."""
-    hidden = token_states(config, inputs, noise, encoder_only=True)
+    hidden = _states(config, inputs, noise, encoder_only=True)
     pooled = Pooler(replace(config, pooling="mean"), name="pooler")(hidden, inputs.mask)
     return LabelHead(config, labels, name="classifier")(pooled, noise)[:, 0]
 

@@ -10,7 +10,7 @@ import numpy as np
 from isoflop.data.special_tokens import SpecialTokens
 from isoflop.models.config import Architecture, ModelConfig
 from isoflop.models.noise import Noise
-from isoflop.models.task_heads import Inputs, is_mean_pooled, label_count, mean_pooled_logits, task_logits, token_states
+from isoflop.models.task_heads import Inputs, is_mean_pooled, label_count, mean_pooled_logits, task_logits
 from isoflop.objectives.base import Batch, Objective, Output, Weights, cross_entropy
 from isoflop.pretrained import Model
 
@@ -52,11 +52,6 @@ class Supervised(Objective):
         if self.mean_pooled:
             return mean_pooled_logits(model, self.labels, inputs, noise)
         return task_logits(model, self.head, self.labels, inputs, noise)
-
-    def hidden(self, model: ModelConfig, batch: Batch, noise: Noise | None) -> jax.Array:
-        """[batch, length, width]. Going away: set `head` and call `logits`."""
-        inputs = Inputs(batch["tokens"], batch["mask"], batch["segments"], batch["pad"])
-        return token_states(model, inputs, noise, encoder_only=False)
 
     def record(self, model: ModelConfig) -> dict[str, Any]:
         """What a run's record needs so that it is not taken for that of a run with the mean-pooled classifier."""

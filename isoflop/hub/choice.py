@@ -6,10 +6,12 @@ from isoflop.errors import UserError
 from isoflop.hub.families import FAMILIES
 from isoflop.hub.family import Family, ModelClass, Unsupported, read_config, spelled_out, write_config
 from isoflop.models.config import ModelConfig
+from isoflop.models.task_heads import TASK_HEADS, is_mean_pooled
 from isoflop.pretrained import Model
+from isoflop.settings import require
 
 # An export must keep the first of these that a model has. The heads that only serve pre-training may be left out.
-ESSENTIAL_HEADS = ("classifier", "tagger", "span_head", "vocabulary_head")
+ESSENTIAL_HEADS = (*TASK_HEADS, "vocabulary_head")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,11 @@ class Choice:
 def choose_class(model: Model) -> Choice:
     """Of the classes that can express the model, the one that keeps most heads and is its nearest relative."""
     config, heads = model.config, set(model.parameters)
+    require(
+        not is_mean_pooled(config, model.parameters),
+        "No class of Transformers has this classifier, which averages over the text as isoflop 0.1.0's did. "
+        "Fine-tune the pre-trained model again, and export that run.",
+    )
     if config.architecture != "encoder" and config.tied_output:
         heads.add("vocabulary_head")  # it has no parameters of its own
     essential = [head for head in ESSENTIAL_HEADS if head in heads][:1]
@@ -81,6 +88,7 @@ def _without_effect(config: ModelConfig, heads: list[str]) -> set[str]:
         ("relative_buckets", "relative_distance"): config.positions == "relative",
         ("local_reach", "local_rotary_base"): config.global_every > 1,
         ("tied_output", "scale_output"): "vocabulary_head" in heads,
-        ("pooler", "pooling"): "pooler" in heads,
+        ("pooler",): "pooler" in heads,
+        ("pooling",): "pooler" in heads and config.architecture == "encoder",
     }
     return names.union(*(group for group, matters in in_effect.items() if not matters))

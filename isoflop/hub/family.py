@@ -45,6 +45,7 @@ class ModelClass:
     suffix: str  # after the family's name
     table: Table = field(default_factory=dict)
     needs: Record = field(default_factory=dict)  # our settings that its heads have built in
+    prefix: str | None = None  # of the backbone's tensors, where that is not the family's
 
     @property
     def heads(self) -> list[str]:

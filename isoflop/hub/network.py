@@ -6,14 +6,16 @@ import jax.numpy as jnp
 
 from isoflop.models.backbones import Decoder, Encoder, EncoderDecoder
 from isoflop.models.config import ModelConfig
-from isoflop.models.heads import DiscriminatorHead, LabelHead, Pooler, Transform, VocabularyHead
+from isoflop.models.heads import DiscriminatorHead, LabelHead, Pooler, VocabularyHead
 from isoflop.models.stack import Parameters
+from isoflop.models.task_heads import TASK_HEADS, Inputs, task_logits
 
 
 class WithHeads(nn.Module):
     config: ModelConfig
     heads: tuple[str, ...]  # top-level keys of the parameters
     labels: int = 2  # of the classifier or tagger
+    pad: int = 0
 
     @nn.compact
     def __call__(
@@ -22,8 +24,11 @@ class WithHeads(nn.Module):
         mask: jax.Array,  # bool [batch, length]
         second: jax.Array | None = None,  # int: an encoder's segments, or an encoder-decoder's decoder tokens
     ) -> dict[str, jax.Array]:
-        """The output of the backbone and of each head, under the key of its parameters."""
+        """The output of the backbone and of each head, under the key of its parameters. A task's head runs alone."""
         config, heads = self.config, self.heads
+        if task := next((head for head in TASK_HEADS if head in heads), None):
+            inputs = Inputs(tokens, mask, second, jnp.full((len(tokens), 1), self.pad))
+            return {task: task_logits(config, task, 2 if task == "span_head" else self.labels, inputs, None)}
         kind = {"encoder": Encoder, "decoder": Decoder, "encoder_decoder": EncoderDecoder}[config.architecture]
         backbone = kind(config, name="backbone")
         hidden = backbone(tokens, mask) if kind is Decoder else backbone(tokens, mask, second)
@@ -35,14 +40,8 @@ class WithHeads(nn.Module):
             outputs["discriminator_head"] = DiscriminatorHead(config, name="discriminator_head")(hidden)
         if "pooler" in heads:
             outputs["pooler"] = Pooler(config, name="pooler")(hidden, mask)
-        if "tagger_transform" in heads:
-            hidden = Transform(config, config.width, name="tagger_transform")(hidden)
-        for name, labels in {"pair_head": 2, "classifier": self.labels}.items():
-            if name in heads:
-                outputs[name] = LabelHead(config, labels, name=name)(outputs["pooler"])[:, 0]
-        for name, labels in {"span_head": 2, "tagger": self.labels}.items():
-            if name in heads:
-                outputs[name] = LabelHead(config, labels, name=name)(hidden)
+        if "pair_head" in heads:
+            outputs["pair_head"] = LabelHead(config, 2, name="pair_head")(outputs["pooler"])[:, 0]
         return outputs
 
     @nn.nowrap

@@ -5,6 +5,7 @@ import logging
 import re
 import shlex
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -19,12 +20,12 @@ from isoflop.hub.tensors import Tensors, from_tensors, listed, places
 from isoflop.hub.weight_files import FORMATS, read_weights
 from isoflop.models.config import ModelConfig
 from isoflop.models.stack import Parameters
+from isoflop.models.task_heads import TASK_HEADS, label_count
 from isoflop.pretrained import Model
 from isoflop.settings import require
 
 logger = logging.getLogger(__name__)
 
-TASK_HEADS = ("classifier", "tagger", "span_head")
 # Constants that older versions of Transformers saved, and a table that T5 has but never reads.
 NOT_WEIGHTS = re.compile(r"\.(position_ids|token_type_ids|inv_freq|EncDecAttention\.relative_attention_bias\.weight)$")
 
@@ -68,12 +69,18 @@ def _read(source: str | Path, record: Record) -> Model:
         raise _no_weights(str(source), family.name + declared.suffix if declared else "AutoModelForPreTraining")
     tensors = _standard_names(family, config, tensors)
     config = _settle_tying(family, config, tensors)
-    parameters = from_tensors(family.table(config), WithHeads(config, ()).shapes(), tensors)
+    backbone = _shapes(declared or ModelClass("Model"), config, tensors)["backbone"]  # a tagger's has no decoder
+    parameters = from_tensors(family.table(config), {"backbone": backbone}, tensors)
+    if record.get("problem_type") == "multi_label_classification":  # its logits do not choose one label
+        logger.warning(f"{source} gives a text several labels, which isoflop's classifiers do not.")
+        declared = None
     # `architectures` often understates which pre-training heads there are, but only it tells tasks' heads apart.
     others = [each for each in family.classes if each is not declared and not set(each.heads) & set(TASK_HEADS)]
     for model_class in [declared, *others] if declared else others:
         parameters |= _read_heads(model_class, config, tensors, parameters, declared=model_class is declared)
     _account_for(list(tensors), family, config)
+    if config.architecture == "decoder" and "classifier" in parameters:
+        _check_padding(tokenizer, record.get("pad_token_id"))
     return Model(config, parameters, tokenizer, _labels(record, parameters))
 
 
@@ -86,6 +93,13 @@ def _check_tokenizer(tokenizer: Tokenizer, config: ModelConfig, record: Record) 
     start = record.get("decoder_start_token_id")
     if config.architecture == "encoder_decoder" and start not in (None, tokenizer.special.pad):
         raise Unsupported("decoder_start_token_id", start)
+
+
+def _check_padding(tokenizer: Tokenizer, pad: int | None) -> None:
+    """A decoder's classifier reads the last token that is not padding. Both files must agree on which that is."""
+    last = tokenizer.frame([-1])[0][-1]
+    if (last == pad) != (last == tokenizer.special.pad):
+        raise Unsupported("pad_token_id", pad)
 
 
 def _no_weights(source: str, loader: str) -> UserError:
@@ -107,10 +121,11 @@ def _backbone_modules(family: Family, config: ModelConfig) -> set[str]:
 def _standard_names(family: Family, config: ModelConfig, tensors: Tensors) -> Tensors:
     """Each weight once, under the name that the tables use."""
     modules = {*_backbone_modules(family, config), "pooler"}
+    prefix = next((each.prefix for each in family.classes if each.prefix), "")
     named = {}
     for name in list(tensors):
         tensor = tensors.pop(name)  # so that its memory is freed once it is converted
-        name = name if family.prefix else name.removeprefix("transformer.")  # as T5's classes for tasks have
+        name = name.removeprefix(prefix)
         if not NOT_WEIGHTS.search(name):
             named[family.prefix + name if name.partition(".")[0] in modules else name] = tensor
     for copy, name in family.copies.items():
@@ -146,9 +161,7 @@ def _read_heads(
         if declared and table and not is_word_table:
             logger.warning(f"config.json promises a {' and a '.join(model_class.heads)}, but the weights have none.")
         return {}
-    output = tensors.get(f"{table.get('classifier/output') or table.get('tagger/output')}.weight")
-    shapes = WithHeads(config, tuple(model_class.heads), labels=2 if output is None else len(output)).shapes()
-    shapes = {head: tree for head, tree in shapes.items() if head not in known}
+    shapes = {head: tree for head, tree in _shapes(model_class, config, tensors).items() if head not in known}
     if not declared and not places(table, shapes).keys() <= tensors.keys():
         return {}
     for name, value in model_class.needs.items():
@@ -157,6 +170,17 @@ def _read_heads(
             f"its head has the {name} {value} and its layers {getattr(config, name)}, but isoflop has one for both.",
         )
     return from_tensors(table, shapes, tensors)
+
+
+def _shapes(model_class: ModelClass, config: ModelConfig, tensors: Tensors) -> Parameters:
+    table = model_class.table
+    output = tensors.get(f"{table.get('classifier/output') or table.get('tagger/output')}.weight")
+    return _traced_shapes(config, tuple(model_class.heads), labels=2 if output is None else len(output))
+
+
+@lru_cache(maxsize=4)  # tracing takes longer than reading a small model's weights
+def _traced_shapes(config: ModelConfig, heads: tuple[str, ...], labels: int) -> Parameters:
+    return WithHeads(config, heads, labels).shapes()
 
 
 def _account_for(unused: list[str], family: Family, config: ModelConfig) -> None:
@@ -170,7 +194,7 @@ def _account_for(unused: list[str], family: Family, config: ModelConfig) -> None
 
 def _labels(record: Record, parameters: Parameters) -> tuple[str, ...]:
     head = parameters.get("classifier") or parameters.get("tagger")
-    count = len(head["output"]["bias"]) if head else 0
+    count = label_count(head) if head else 0
     if count == 1 and "classifier" in parameters:  # a similarity
         return ()
     names = record.get("id2label") or {}

@@ -52,15 +52,24 @@ def _read_file(file: Path) -> Tensors:
         if file.suffix == ".msgpack":
             tensors = flatten_dict(msgpack_restore(file.read_bytes()), sep=".")
         else:
-            tensors = {name: _array(**entry) for name, entry in safetensors.deserialize(file.read_bytes())}
+            tensors = _map_safetensors(file)
     except Exception as error:  # neither library has one class for a bad file
         raise UserError(f"{file.name} is missing or damaged ({error}). Fetch the model again.") from error
     return {_current_name(name): tensor.T if name.endswith(".kernel") else tensor for name, tensor in tensors.items()}
 
 
-def _array(dtype: str, shape: list[int], data: bytes) -> np.ndarray:
-    """The NumPy reader in safetensors lacks the float types that only JAX has."""
-    return np.frombuffer(data, jnp.dtype(DTYPES[dtype])).reshape(shape)
+def _map_safetensors(file: Path) -> Tensors:
+    """Views of the file. The NumPy reader in safetensors copies, and lacks the float types that only JAX has."""
+    with safetensors.safe_open(file, "numpy") as checked:
+        names = checked.keys()
+    content = np.asarray(np.memmap(file, mode="r"))
+    start = 8 + int.from_bytes(content[:8].tobytes(), "little")
+    header, data = json.loads(content[8:start].tobytes()), content[start:]
+
+    def array(dtype: str, shape: list[int], data_offsets: list[int]) -> np.ndarray:
+        return data[slice(*data_offsets)].view(jnp.dtype(DTYPES[dtype])).reshape(shape)
+
+    return {name: array(**header[name]) for name in names}
 
 
 def _current_name(name: str) -> str:

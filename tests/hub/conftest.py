@@ -8,6 +8,7 @@ import pytest
 from isoflop.data.tokenizer_training import train_tokenizer
 from isoflop.hub.network import WithHeads
 from isoflop.models.presets import preset
+from isoflop.models.task_heads import TASK_HEADS
 from isoflop.pretrained import Model
 
 LABELS = ("no", "maybe", "yes")
@@ -58,7 +59,7 @@ def logit_error():
         tokens, mask = inputs["input_ids"], inputs["attention_mask"] > 0
         assert not mask.all()
         second, real = inputs.get("token_type_ids"), mask
-        if model.config.architecture == "encoder_decoder":
+        if model.config.architecture == "encoder_decoder" and not model.parameters.keys() & TASK_HEADS:
             second = inputs["decoder_input_ids"] = np.roll(tokens, 1, axis=0)[:, :-1].copy()
             real = np.ones(second.shape, bool)
         with torch.no_grad():
@@ -74,7 +75,7 @@ def logit_error():
             "last_hidden_state": "backbone",
         }
         keys = {*model.parameters, *(["vocabulary_head"] if model.config.architecture != "encoder" else [])}
-        network = WithHeads(model.config, tuple(sorted(keys)), len(model.labels) or 1)
+        network = WithHeads(model.config, tuple(sorted(keys)), len(model.labels) or 1, model.tokenizer.special.pad)
         ours = jax.jit(network.apply)({"params": model.parameters}, tokens, mask, second)
         errors = []
         for key in heads.keys() & theirs.keys():

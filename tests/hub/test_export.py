@@ -24,7 +24,11 @@ WORDS = ["vocabulary_head"]
         ("electra-small", ["discriminator_head"]),
         ("modern-tiny", ["tagger_transform", "tagger"]),
         ("t5-1.1-small", WORDS),
+        ("t5-1.1-small", ["pooler", "classifier"]),
+        ("t5-small", ["tagger"]),
         ("llama-3.1-8b", WORDS),
+        ("llama-tiny", ["classifier"]),
+        ("llama-tiny", ["span_head"]),
     ],
 )
 def test_round_trip(name, heads, small_model, tmp_path, caplog):
@@ -73,7 +77,8 @@ def test_says_what_it_leaves_out(small_model, tmp_path, caplog):
         ("modern-tiny", WORDS, {"norm": "rms"}, "ModernBertForMaskedLM, cannot have norm=rms"),
         ("modern-tiny", WORDS, {"embedding_width": 64}, "embedding_width=64"),
         ("t5-small", WORDS, {"scale_attention": True}, "scale_attention=True"),
-        ("llama-tiny", ["pooler", "classifier"], {}, "Llama.* this classifier"),
+        ("llama-tiny", ["pooler", "classifier"], {}, "Fine-tune the pre-trained model again"),
+        ("t5-small", ["pooler", "classifier"], {}, "Fine-tune the pre-trained model again"),
         ("llama-tiny", WORDS, {"global_every": 2}, "global_every=2"),
     ],
 )

@@ -1,9 +1,11 @@
 """A model made here, with a tokenizer made here, gives the same ids and logits in Transformers."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
+from isoflop.data.tokenizer import load_tokenizer
 from isoflop.hub.reading import read_model
 from isoflop.hub.writing import export
 from isoflop.models.config import RotaryScaling
@@ -44,7 +46,14 @@ CASES = [
     ("t5-small", WORDS, {"scale_output": False, "gated": True, "activation": "gelu"}, "T5ForConditionalGeneration"),
     ("t5-1.1-small", WORDS, {}, "T5ForConditionalGeneration"),
     ("t5-1.1-small", WORDS, {"scale_output": True}, "T5ForConditionalGeneration"),
+    ("t5-small", CLASSES, {}, "T5ForSequenceClassification"),
+    ("t5-1.1-small", CLASSES, {"labels": ()}, "T5ForSequenceClassification"),
+    ("t5-1.1-small", ["tagger"], {}, "T5ForTokenClassification"),
+    ("t5-1.1-small", ["span_head"], {}, "T5ForQuestionAnswering"),
     ("llama-tiny", WORDS, {}, "LlamaForCausalLM"),
+    ("llama-tiny", ["classifier"], {}, "LlamaForSequenceClassification"),
+    ("llama-2-7b", ["tagger"], {}, "LlamaForTokenClassification"),
+    ("llama-tiny", ["span_head"], {}, "LlamaForQuestionAnswering"),
     ("llama-3.1-8b", WORDS, {"rotary_scaling": RotaryScaling(original_length=16), "head_width": 8}, "LlamaForCausalLM"),
 ]
 
@@ -71,3 +80,36 @@ def test_same_ids_and_logits(name, heads, changes, class_name, small_model, text
     returned = read_model(tmp_path / "saved")
     assert returned.labels == model.labels
     assert logit_error(returned, peer, inputs) < 1e-5
+
+
+def test_a_classifier_whose_tokenizer_pads_with_the_end_token(small_model, texts, logit_error, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    model = small_model("llama-tiny", ["classifier"])
+    model.tokenizer.framed_for("decoder").save(tmp_path / "tokenizer")
+    file = tmp_path / "tokenizer" / "tokenizer_config.json"
+    file.write_text(
+        json.dumps({key: value for key, value in json.loads(file.read_text()).items() if key != "pad_token"})
+    )
+    model = replace(model, tokenizer=load_tokenizer(file.parent))
+    assert model.tokenizer.special.pad == model.tokenizer.special.end
+
+    out = export(model, tmp_path / "out")
+    inputs = transformers.AutoTokenizer.from_pretrained(out)([*texts[:3], f"{texts[0]}[SEP]"], padding=True)
+    peer = transformers.AutoModelForSequenceClassification.from_pretrained(out)
+    assert logit_error(model, peer, inputs) < 1e-5
+    assert logit_error(read_model(out), peer, inputs) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["llama-tiny", "t5-small"])
+def test_generation_settings_and_chat_template(name, small_model, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    model, template = small_model(name), "{% for message in messages %}{{ message.content }}?{% endfor %}"
+    model.tokenizer.framed_for(model.config.architecture).save(tmp_path / "tokenizer")
+    (tmp_path / "tokenizer" / "chat_template.jinja").write_text(template)
+    model = replace(model, tokenizer=load_tokenizer(tmp_path / "tokenizer"))
+
+    out, special = export(model, tmp_path / "out"), model.tokenizer.special
+    settings = transformers.GenerationConfig.from_pretrained(out)
+    assert (settings.eos_token_id, settings.pad_token_id) == (special.end, special.pad)
+    assert settings.decoder_start_token_id == (special.pad if name == "t5-small" else None)
+    assert transformers.AutoTokenizer.from_pretrained(out).chat_template == template

@@ -19,6 +19,8 @@ PUBLISHED = {
     "google/flan-t5-small": "T5ForConditionalGeneration",
     "HuggingFaceTB/SmolLM2-135M": "LlamaForCausalLM",
     "dslim/bert-base-NER": "BertForTokenClassification",
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "DistilBertForSequenceClassification",
+    "distilbert/distilbert-base-cased-distilled-squad": "DistilBertForQuestionAnswering",
 }
 # The long text outreaches ModernBERT's local attention and T5's last bucket.
 TEXTS = ["Paris is the capital of France.", "The river rose in the night, and by morning the bridge was gone. " * 10]

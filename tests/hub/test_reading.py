@@ -167,3 +167,27 @@ def test_warns_of_a_missing_output_matrix(small_model, tmp_path, caplog):
     save_file({name: tensor for name, tensor in load_file(file).items() if name != "lm_head.weight"}, file)
     assert "vocabulary_head" not in read_model(file.parent).parameters
     assert "promises a vocabulary_head" in caplog.text
+
+
+def test_a_multi_label_classifier_is_left_out(small_model, tmp_path, caplog):
+    file = export(small_model("bert-base", ["pooler", "classifier"]), tmp_path / "out") / "config.json"
+    file.write_text(file.read_text().replace("single_label", "multi_label"))
+    assert "classifier" not in read_model(file.parent).parameters
+    assert "several labels" in caplog.text
+
+
+def test_refuses_a_classifier_that_would_read_another_token(small_model, tmp_path):
+    model = small_model("llama-tiny", ["classifier"])
+    folder = export(model, tmp_path / "out")
+    model.tokenizer.save(folder)  # which closes every text with the end token
+    record = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(record | {"pad_token_id": model.tokenizer.special.end}))
+    with pytest.raises(UserError, match="pad_token_id"):
+        read_model(folder)
+
+
+def test_refuses_weights_that_are_cut_short(tensors, folder_with):
+    file = folder_with(tensors) / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-4])
+    with pytest.raises(UserError, match="damaged"):
+        read_model(file.parent)

@@ -69,7 +69,7 @@ LLAMA = Family(
         "attention_dropout": "attention_dropout",
         "tie_word_embeddings": "tied_output",
     },
-    fixed={"attention_bias": False, "mlp_bias": False},
+    fixed={"attention_bias": False, "mlp_bias": False, "token_classification_bias": True},
     read=_read,
     write=_write,
     backbone={
@@ -77,5 +77,11 @@ LLAMA = Family(
         **within("decoder/blocks", "layers.{layer}.", BLOCK),
         "decoder/final_norm": "norm",
     },
-    classes=(ModelClass("ForCausalLM", {"vocabulary_head/output": "lm_head"}), ModelClass("Model")),
+    classes=(
+        ModelClass("ForSequenceClassification", {"classifier/output": "score"}),
+        ModelClass("ForTokenClassification", {"tagger/output": "score"}),
+        ModelClass("ForQuestionAnswering", {"span_head/output": "qa_outputs"}, prefix="transformer."),
+        ModelClass("ForCausalLM", {"vocabulary_head/output": "lm_head"}),
+        ModelClass("Model"),
+    ),
 )

@@ -52,6 +52,7 @@ def _stack(name: str, gated: bool) -> dict[str, str]:
     }
 
 
+CLASSIFIER = {"pooler/dense": "classification_head.dense", "classifier/output": "classification_head.out_proj"}
 T5 = Family(
     model_type="t5",
     name="T5",
@@ -76,7 +77,13 @@ T5 = Family(
     write=_write,
     backbone={"embeddings/words": "shared.weight"} | _stack("encoder", gated=False) | _stack("decoder", gated=False),
     when_gated=_stack("encoder", gated=True) | _stack("decoder", gated=True),
-    classes=(ModelClass("ForConditionalGeneration", {"vocabulary_head/output": "lm_head"}), ModelClass("Model")),
+    classes=(
+        ModelClass("ForSequenceClassification", CLASSIFIER, prefix="transformer."),
+        ModelClass("ForTokenClassification", {"tagger/output": "classifier"}, prefix="transformer."),
+        ModelClass("ForQuestionAnswering", {"span_head/output": "qa_outputs"}),
+        ModelClass("ForConditionalGeneration", {"vocabulary_head/output": "lm_head"}),
+        ModelClass("Model"),
+    ),
     copies={"encoder.embed_tokens.weight": "shared.weight", "decoder.embed_tokens.weight": "shared.weight"},
 )
 MT5 = replace(
