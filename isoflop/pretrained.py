@@ -1,6 +1,8 @@
 """A trained model, wherever it came from."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from isoflop.data.tokenizer import Tokenizer
 from isoflop.models.config import ModelConfig
@@ -13,3 +15,4 @@ class Model:
     parameters: Parameters  # "backbone", and a key for each head, such as "vocabulary_head" or "classifier"
     tokenizer: Tokenizer
     labels: tuple[str, ...] = ()  # of the classifier or tagger; empty for a similarity head
+    objective: Mapping[str, Any] = field(default_factory=dict)  # as a pre-training run's config.json has it
