@@ -7,14 +7,17 @@ import itertools
 import json
 import logging
 import re
+import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from isoflop.data.caching import remembered
+from isoflop.data.hub_corpora import hub_corpus
 from isoflop.errors import UserError
-from isoflop.files import digest, file_digest
+from isoflop.files import absolute, as_path, bucket_files, digest, file_digest, is_remote
 
 logger = logging.getLogger(__name__)
 
@@ -24,22 +27,24 @@ Reader = Callable[[Path], Iterator[str]]
 TEXT_FIELD = "text"
 LONGEST_TEXT_DOCUMENT = 4_000_000  # characters; bounds memory, and is above all but the longest novels
 NOTES = {"readme", "license", "licence", "copying", "changelog", "citation"}
+BYTES_WORTH_REMEMBERING = 10_000_000
+SETTLED_SECONDS = 5  # until then, a second change may get the same time stamp as the first
 
 
 def find_files(paths: Paths) -> list[Path]:
     """The corpus's files, each once: the paths in the order given, and each folder's files sorted by name."""
     files: dict[Path, Path] = {}
-    for path in (Path(path).expanduser() for path in paths):
-        if not path.exists():
-            raise UserError(f"The corpus path {path} does not exist.")
-        if not path.is_dir() and _reader(path) is None:
-            raise UserError(f"{path} is not in a format for corpora. {_FORMATS}")
-        for file in _folder_files(path) if path.is_dir() else [path]:
-            if files.setdefault(file.resolve(), file) is not file:
+    for source in paths:
+        for file in _source_files(source):
+            if files.setdefault(absolute(file), file) is not file:
                 _warn_once(f"{file} is in the corpus twice, and is read once.")
     if not files:
         raise empty_corpus(paths)
     return list(files.values())
+
+
+def path_of(source: str | Path) -> Path:
+    return as_path(source) if is_remote(source) else Path(source).expanduser()
 
 
 def read_documents(paths: Paths) -> Iterator[str]:
@@ -75,16 +80,55 @@ def read_lines(path: Path) -> Iterator[str]:
 
 
 def corpus_hash(paths: Paths) -> str:
-    """Identifies the files' bytes, order and formats, wherever they lie."""
+    """Identifies the files' bytes, order and formats, wherever they lie. Large files are not read again unchanged."""
+    files = find_files(paths)
+
+    def compute() -> str:
+        return digest([(_format(file), file_digest(file)) for file in files])
+
     try:
-        return digest([(_format(file), file_digest(file)) for file in find_files(paths)])
+        stamps = [_stamp(file) for file in files]
+        is_large = sum(stamp["size"] for stamp in stamps) > BYTES_WORTH_REMEMBERING
+        is_settled = max(stamp.get("changed", 0) for stamp in stamps) < time.time_ns() - SETTLED_SECONDS * 1e9
+        return remembered(stamps, compute) if is_large and is_settled else compute()
     except OSError as error:
         raise UserError(f"The corpus cannot be read: {error}.") from error
+
+
+def require_unchanged(paths: Paths, known_hash: str) -> None:
+    if corpus_hash(paths) != known_hash:
+        names = ", ".join(map(str, paths))
+        raise UserError(f"The corpus {names} changed while it was being read. Run again when it is complete.")
 
 
 def empty_corpus(paths: Paths) -> UserError:
     names = ", ".join(map(str, paths)) or "an empty list of paths"
     return UserError(f"The corpus is empty: there is no text in {names}. {_FORMATS}")
+
+
+def _source_files(source: str | Path) -> Iterable[Path]:
+    if on_hub := hub_corpus(source):
+        return on_hub.files()
+    path = path_of(source)
+    if path.is_dir():
+        return _folder_files(path)
+    if not path.exists():
+        before = str(source).rpartition(":")[0]
+        hint = " Only --corpus takes a weight, which is a plain number, as in wiki/:0.7."
+        raise UserError(f"The corpus path {path} does not exist.{hint if before and path_of(before).exists() else ''}")
+    if _reader(path) is None:
+        raise UserError(f"{path} is not in a format for corpora. {_FORMATS}")
+    return [path]
+
+
+def _stamp(file: Path) -> dict[str, Any]:
+    """What changes whenever the file does. A program can put back the time of modification, but not of change."""
+    if is_remote(file):
+        info = bucket_files().info(str(file))
+        return {"path": str(file)} | {key: info.get(key) for key in ("size", "generation", "md5Hash", "crc32c")}
+    status = file.stat()
+    times = {"modified": status.st_mtime_ns, "changed": status.st_ctime_ns}
+    return {"path": str(file.absolute()), "size": status.st_size, "inode": status.st_ino, **times}
 
 
 def _folder_files(folder: Path) -> Iterator[Path]:
@@ -210,12 +254,16 @@ def _reader(path: Path) -> Reader | None:
     return _READERS.get(_format(path))
 
 
-def _open_bytes(path: Path) -> Any:
-    return gzip.open(path) if _is_gzip(path) else path.open("rb")
+@contextmanager
+def _open_bytes(path: Path) -> Iterator[Any]:
+    with path.open("rb") as file:
+        yield gzip.GzipFile(fileobj=file, mode="rb") if _is_gzip(path) else file
 
 
-def _open_text(path: Path, errors: str = "strict") -> IO[str]:
-    return io.TextIOWrapper(_open_bytes(path), encoding="utf-8-sig", errors=errors)
+@contextmanager
+def _open_text(path: Path, errors: str = "strict") -> Iterator[IO[str]]:
+    with _open_bytes(path) as file, io.TextIOWrapper(file, encoding="utf-8-sig", errors=errors) as text:
+        yield text
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from array import array
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
@@ -38,7 +38,7 @@ AFTER_VISIBLE = re.compile(r"\s*+\S++(?:[^\S \n]\s*+\S*+)*+|\s+")  # never cuts 
 LOCAL_NORMALIZERS = {"BertNormalizer", "Lowercase", "NFC", "NFD", "NFKC", "NFKD", "Precompiled", "StripAccents"}
 
 
-def encode_documents(documents: Iterable[str], folder: Path, space: str, characters: int) -> Iterator[bytes]:
+def encode_documents(documents: Iterable[str], folder: Path, space: str, characters: int) -> Generator[bytes]:
     """The marked ids, in order, from the tokenizer saved in `folder`. Each document ends with the end token."""
     batches = _batches(documents, space)
     processes = min(_cores(), MOST_PROCESSES, characters // CHARACTERS_PER_PROCESS)
@@ -158,7 +158,10 @@ def _helper(folder: Path) -> Iterator[Connection]:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with subprocess.Popen(command, stdin=theirs.fileno(), env=environment, process_group=0), ours:
         theirs.close()
-        yield ours
+        try:
+            yield ours
+        except (EOFError, ConnectionError) as error:
+            raise ChildProcessError("A tokenising process ended early. Did the system run out of memory?") from error
 
 
 if __name__ == "__main__":

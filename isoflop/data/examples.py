@@ -8,11 +8,13 @@ Every batch has these [rows, length] arrays:
     word_starts  bool
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
+from isoflop.data.mixtures import deal, part_seed
 from isoflop.data.pair_windows import PairWindows, pair_windows
 from isoflop.data.shuffling import random_below, shuffled
 from isoflop.data.store import Split, TokenStore
@@ -25,17 +27,47 @@ NEGATIVES = ("random", "swap")
 LABEL_STREAM, STRANGER_STREAM = 1, 2  # keep one example's random draws apart
 
 
+class Examples(ABC):
+    """A kind of example says how to draw from one store. Drawing from a mixture follows from that."""
+
+    def batch(self, store: TokenStore, split: str, seed: int, indices: np.ndarray) -> Batch:
+        if not (parts := store.parts(split)):
+            raise UserError(f"No part of the mixture has a {split} split. It takes two or more documents.")
+        dealt = list(deal(indices, [share for _, share in parts]))
+        # A part with no row is asked too, so that the first batch finds whatever is wrong with any part.
+        batches = [
+            self._batch(part, split, part_seed(seed, number), places)
+            for number, ((part, _), (_, places)) in enumerate(zip(parts, dealt, strict=True))
+        ]
+        order = np.argsort(np.concatenate([rows for rows, _ in dealt]))
+        return {key: np.concatenate([batch[key] for batch in batches])[order] for key in batches[0]}
+
+    def count(self, store: TokenStore, split: str) -> int:
+        """The number of examples in one epoch, which for a mixture ends when any part starts to repeat."""
+        return min((round(self._count(part, split) / share) for part, share in store.parts(split)), default=0)
+
+    @abstractmethod
+    def placeholder(self, rows: int) -> Batch:
+        """A batch's keys, shapes and types, for tracing."""
+
+    @abstractmethod
+    def _batch(self, store: TokenStore, split: str, seed: int, indices: np.ndarray) -> Batch: ...
+
+    @abstractmethod
+    def _count(self, store: TokenStore, split: str) -> int: ...
+
+
 @dataclass(frozen=True)
-class Packed:
+class Packed(Examples):
     """Consecutive windows of the token stream, with no padding. The last one wraps round to the stream's start."""
 
     length: int
     framed: bool = True  # with the tokenizer's template around the text, as in [CLS] text [SEP]
 
-    def batch(self, store: TokenStore, split: str, seed: int, indices: np.ndarray) -> Batch:
+    def _batch(self, store: TokenStore, split: str, seed: int, indices: np.ndarray) -> Batch:
         stream = _filled_split(store, split).tokens
         width = self._width(store)
-        windows = shuffled(indices, self.count(store, split), seed)
+        windows = shuffled(indices, self._count(store, split), seed)
         text = stream[(windows[:, None] * width + np.arange(width)) % len(stream)]
         slots = [-1] * width
         ids, segments = store.tokenizer.frame(slots) if self.framed else (slots, [0] * width)
@@ -43,14 +75,12 @@ class Packed:
         tokens = np.tile(template, (len(windows), 1))
         tokens[:, template < 0] = text
         row_segments = np.tile(np.array(segments, np.int32), (len(windows), 1))
-        return _batch(store.tokenizer, tokens, np.ones(tokens.shape, bool), row_segments)
+        return _with_marks(store.tokenizer, tokens, np.ones(tokens.shape, bool), row_segments)
 
-    def count(self, store: TokenStore, split: str) -> int:
-        """The number of examples in one epoch."""
+    def _count(self, store: TokenStore, split: str) -> int:
         return -(-store.tokens(split) // self._width(store))
 
     def placeholder(self, rows: int) -> Batch:
-        """A batch's keys, shapes and types, for tracing."""
         return _placeholder(rows, self.length)
 
     def _width(self, store: TokenStore) -> int:
@@ -58,7 +88,7 @@ class Packed:
 
 
 @dataclass(frozen=True)
-class SentencePairs:
+class SentencePairs(Examples):
     """Two runs of whole sentences. `pair_labels`, int32 [rows], is 0 where the second follows the first, else 1.
 
     Half are negative: with "random" the second run is from another document (BERT's next-sentence prediction), and
@@ -72,7 +102,7 @@ class SentencePairs:
         if self.negative not in NEGATIVES:
             raise unknown("kind of negative pair", self.negative, NEGATIVES)
 
-    def batch(self, store: TokenStore, split: str, seed: int, indices: np.ndarray) -> Batch:
+    def _batch(self, store: TokenStore, split: str, seed: int, indices: np.ndarray) -> Batch:
         stream = _filled_split(store, split).tokens
         table = self._windows(store, split)
         if not len(table.starts):
@@ -96,14 +126,12 @@ class SentencePairs:
                 first, second = second, first
             ids, row_segments = store.tokenizer.frame(first, second)
             tokens[row, : len(ids)], segments[row, : len(ids)], mask[row, : len(ids)] = ids, row_segments, True
-        return _batch(store.tokenizer, tokens, mask, segments) | {"pair_labels": labels}
+        return _with_marks(store.tokenizer, tokens, mask, segments) | {"pair_labels": labels}
 
-    def count(self, store: TokenStore, split: str) -> int:
-        """The number of examples in one epoch."""
+    def _count(self, store: TokenStore, split: str) -> int:
         return len(self._windows(store, split).starts)
 
     def placeholder(self, rows: int) -> Batch:
-        """A batch's keys, shapes and types, for tracing."""
         return _placeholder(rows, self.length) | {"pair_labels": np.zeros(rows, np.int32)}
 
     def _windows(self, store: TokenStore, split: str) -> PairWindows:
@@ -116,7 +144,7 @@ def _filled_split(store: TokenStore, split: str) -> Split:
     return store.split(split)
 
 
-def _batch(tokenizer: Tokenizer, tokens: np.ndarray, mask: np.ndarray, segments: np.ndarray) -> Batch:
+def _with_marks(tokenizer: Tokenizer, tokens: np.ndarray, mask: np.ndarray, segments: np.ndarray) -> Batch:
     content = mask & np.isin(tokens, tokenizer.special.all, invert=True, kind="table")
     word_starts = mask & tokenizer.word_starts[tokens]
     return {"tokens": tokens, "mask": mask, "segments": segments, "content": content, "word_starts": word_starts}

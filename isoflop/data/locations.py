@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from isoflop.errors import UserError
+from isoflop.files import is_remote, local_copy
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # Folders that isoflop wrote cannot be mistaken for a Hub repository, so `runs/mlm` needs no "./".
@@ -17,8 +18,11 @@ OWN_FILES = ("provenance.json", "manifest.json")
 def locate(source: str | Path, patterns: Sequence[str]) -> Path:
     """The local folder `source`, or a snapshot of the files that match `patterns` in the Hub repository `org/name`.
 
-    A `Path` is always local. A string that names both a local folder and a Hub repository is refused.
+    A `Path` is never a Hub name, and a string that names both a local folder and a Hub repository is refused.
+    A folder on gs:// is copied.
     """
+    if is_remote(source):
+        return local_copy(source)
     path = Path(source).expanduser()
     may_be_on_hub = isinstance(source, str) and HUB_NAME.fullmatch(source) is not None
     if path.is_dir():

@@ -1,9 +1,9 @@
 """Finds the runs of whole sentences for sentence-pair examples, such that lengths say nothing of labels."""
 
-import functools
 import logging
 import math
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from isoflop.data.store import Split
 logger = logging.getLogger(__name__)
 
 CUT_ATTEMPTS = 8
+_FOUND: WeakKeyDictionary[Split, dict[tuple[int, str], "PairWindows"]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,15 @@ class PairWindows:
         return np.where(choices > 0, self.cuts[chosen % count], self.starts[(windows + 1) % count])
 
 
-@functools.lru_cache(maxsize=8)
 def pair_windows(split: Split, room: int, negative: str) -> PairWindows:
     """Every window of two or more sentences and at most `room` tokens."""
+    found = _FOUND.setdefault(split, {})
+    if (room, negative) not in found:
+        found[room, negative] = _find_windows(split, room, negative)
+    return found[room, negative]
+
+
+def _find_windows(split: Split, room: int, negative: str) -> PairWindows:
     document, first, after = _sentence_runs(split, room)
     starts = split.sentences[first]
     ends = split.sentences[after] - (after == split.documents[document + 1])  # without the document's end token

@@ -1,11 +1,12 @@
 """The token store: a corpus tokenised once, memory-mapped, with its document and sentence boundaries."""
 
+import copy
 import hashlib
 import logging
 import time
 from array import array
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,11 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from isoflop.data.documents import Paths, corpus_hash, read_documents
+from isoflop.data.caching import download, make_once
+from isoflop.data.documents import Paths, corpus_hash, path_of, read_documents, require_unchanged
 from isoflop.data.encoding import DOCUMENT_END, SENTENCE_START, encode_documents
 from isoflop.data.tokenizer import SUBFOLDER, Tokenizer, load_tokenizer
 from isoflop.errors import UserError, unknown
-from isoflop.files import digest, file_digest, new_folder, read_json, require_unused, write_json
+from isoflop.files import digest, file_digest, is_remote, read_json, require_unused, user_cache, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -46,20 +48,29 @@ class TokenStore:
         self.manifest = read_json(folder / MANIFEST)
         self.hash: str = self.manifest.pop("hash", "")
         if self.hash != digest(self.manifest):
-            raise self._damaged(f"{MANIFEST} was changed")
+            raise _damaged(self.folder, f"{MANIFEST} was changed")
         self._splits = {split: Split(*(self._map(split, name) for name in ARRAYS)) for split in SPLITS}
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         tokenizer = load_tokenizer(self.folder / SUBFOLDER)
         if tokenizer.hash != self.manifest["inputs"]["tokenizer"]:
-            raise self._damaged("its tokenizer was changed")
+            raise _damaged(self.folder, "its tokenizer was changed")
         return tokenizer
 
     def split(self, split: str) -> Split:
         if split not in SPLITS:
             raise unknown("split", split, SPLITS)
         return self._splits[split]
+
+    def parts(self, split: str) -> list[tuple["TokenStore", float]]:
+        """The stores that the split's examples come from, and their shares. Only a mixture has several."""
+        return [(self, 1.0)]
+
+    def with_validation(self, validation: Split) -> "TokenStore":
+        changed = copy.copy(self)
+        changed._splits = self._splits | {"validation": validation}
+        return changed
 
     def tokens(self, split: str) -> int:
         """How many tokens the split has, with each document's end token."""
@@ -90,56 +101,93 @@ class TokenStore:
         entry = self.manifest["files"][path.name]
         dtype = np.dtype(entry["type"])
         if not path.is_file() or path.stat().st_size != entry["count"] * dtype.itemsize:
-            raise self._damaged(f"{path.name} is missing or truncated")
+            raise _damaged(self.folder, f"{path.name} is missing or truncated")
         return np.asarray(np.memmap(path, dtype, mode="r")) if entry["count"] else np.empty(0, dtype)
-
-    def _damaged(self, cause: str) -> UserError:
-        return UserError(f"The token store {self.folder} is damaged: {cause}. Delete it and prepare it again.")
 
 
 def is_store(path: str | Path) -> bool:
-    folder = Path(path)
+    folder = path_of(path)
     # Corpora come with manifests too.
     has_own_files = (folder / SUBFOLDER).is_dir() or _array_path(folder, "train", "tokens").is_file()
     return (folder / MANIFEST).is_file() and has_own_files
 
 
 def open_store(folder: str | Path) -> TokenStore:
+    """One on gs:// is read from a copy in the user's cache, which is checked against the manifest as it is made."""
     if not is_store(folder):
         raise UserError(f"{folder} is not a token store. Make one with `isoflop prepare`.")
-    return TokenStore(Path(folder))
+    return TokenStore(_cached(path_of(folder)) if is_remote(folder) else path_of(folder))
 
 
 def prepare(
-    paths: Paths, tokenizer: Tokenizer | str | Path, out: str | Path, validation_share: float = 0.01
+    paths: Paths,
+    tokenizer: Tokenizer | str | Path,
+    out: str | Path,
+    validation_share: float = 0.01,
+    *,
+    known_hash: str | None = None,  # the paths' `corpus_hash`
 ) -> TokenStore:
     """Tokenises a corpus into the folder `out`, or returns the store there if it was made from the same inputs."""
     if not 0 <= validation_share < 1:
         raise UserError(f"The validation share must be at least 0 and below 1, not {validation_share}.")
-    if not isinstance(tokenizer, Tokenizer):
-        tokenizer = load_tokenizer(tokenizer)
-    inputs = {"corpus": corpus_hash(paths), "tokenizer": tokenizer.hash, "validation_share": float(validation_share)}
-    if is_store(out):
-        store = open_store(out)
-        if changed := [name.replace("_", " ") for name in inputs if inputs[name] != store.manifest["inputs"][name]]:
-            raise UserError(
-                f"{out} holds a token store made with another {' and '.join(changed)}, and was left as it is. "
-                "Choose another --out."
-            )
-        return store
-    require_unused(Path(out))
+    loaded = tokenizer if isinstance(tokenizer, Tokenizer) else load_tokenizer(tokenizer)
+    folder, corpus = path_of(out), known_hash or corpus_hash(paths)
+    inputs = {"corpus": corpus, "tokenizer": loaded.hash, "validation_share": float(validation_share)}
 
-    # A first pass costs little beside tokenising, and finds a broken line before the slow part starts.
-    held_out, characters = _choose_validation(read_documents(paths), validation_share)
-    with new_folder(Path(out)) as folder:
-        tokenizer.save(folder / SUBFOLDER)
-        marked = encode_documents(read_documents(paths), folder / SUBFOLDER, tokenizer.space, characters)
-        files = _write_arrays(folder, marked, held_out, tokenizer.size)
+    def write(partial: Path) -> None:
+        logger.info(f"Tokenising {', '.join(map(str, paths[:3]))}{', ...' if paths[3:] else ''}")
+        # A first pass costs little beside tokenising, and finds a broken line before the slow part starts.
+        held_out, characters = _choose_validation(read_documents(paths), validation_share)
+        loaded.save(partial / SUBFOLDER)
+        with closing(encode_documents(read_documents(paths), partial / SUBFOLDER, loaded.space, characters)) as marked:
+            try:
+                files = _write_arrays(partial, marked, held_out, loaded.size)
+            except IndexError:  # a corpus that has grown overruns `held_out`
+                require_unchanged(paths, corpus)
+                raise
+        require_unchanged(paths, corpus)
         manifest = {"inputs": inputs, "files": files}
-        write_json(folder / MANIFEST, {"hash": digest(manifest), **manifest})
-    store = open_store(out)
-    logger.info(f"Stored {store.tokens('train'):,} training and {store.tokens('validation'):,} validation tokens")
+        write_json(partial / MANIFEST, {"hash": digest(manifest), **manifest})
+        train, validation = (files[_array_path(partial, split, "tokens").name]["count"] for split in SPLITS)
+        logger.info(f"Stored {train:,} training and {validation:,} validation tokens")
+
+    make_once(folder, [MANIFEST], write)
+    if not is_store(folder):
+        require_unused(folder)
+    store = open_store(folder)
+    if changed := [name.replace("_", " ") for name in inputs if inputs[name] != store.manifest["inputs"][name]]:
+        raise UserError(
+            f"{out} holds a token store made with another {' and '.join(changed)}, and was left as it is. "
+            "Choose another --out."
+        )
     return store
+
+
+def _cached(folder: Path) -> Path:
+    manifest = read_json(folder / MANIFEST)
+    arrays = [_array_path(folder, split, name).name for split in SPLITS for name in ARRAYS]
+
+    def write(partial: Path) -> None:
+        logger.info(f"Fetching {folder}")
+        tokenizer = [f"{SUBFOLDER}/{file.name}" for file in (folder / SUBFOLDER).iterdir()]
+        try:
+            download(folder, [*arrays, *tokenizer], partial)
+            write_json(partial / MANIFEST, manifest)
+            is_whole = TokenStore(partial).tokenizer is not None and all(
+                file_digest(partial / name) == manifest["files"][name]["sha256"] for name in arrays
+            )
+        except (FileNotFoundError, UserError):
+            is_whole = False
+        if not is_whole:
+            raise _damaged(folder, f"its files are not those that {MANIFEST} lists")
+
+    local = user_cache() / "stores" / digest(manifest)[:32]
+    make_once(local, [MANIFEST], write)
+    return local
+
+
+def _damaged(folder: Path, cause: str) -> UserError:
+    return UserError(f"The token store {folder} is damaged: {cause}. Delete it and prepare it again.")
 
 
 def _choose_validation(documents: Iterable[str], share: float) -> tuple[np.ndarray, int]:
