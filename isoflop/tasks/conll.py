@@ -1,22 +1,17 @@
-"""Token tagging from CoNLL-U and CoNLL files: one word a line, and a blank line after each sentence."""
+"""Tagged words from CoNLL-U and CoNLL files: one word a line, and a blank line after each sentence."""
 
 import re
 from collections import Counter
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 
 from isoflop.errors import UserError
-from isoflop.tasks.lines import numbered_lines
-from isoflop.tasks.rows import Label, Row, label_texts, make_splits, plain_name, visible_files
-from isoflop.tasks.scores import ENTITY_TAG, OUTSIDE
-from isoflop.tasks.task import Task
+from isoflop.tasks.delimited import SURE, find_header
+from isoflop.tasks.description import TaskSource
+from isoflop.tasks.folders import CONLL, CONLL_2003, TABLES
+from isoflop.tasks.lines import each_line, read_text, suffix
+from isoflop.tasks.rows import Rows
 
-# In order of preference: a treebank has raw .txt beside its .conllu. The last two are CoNLL-2003's.
-SUFFIXES = (".conllu", ".conll", ".bio", ".iob", ".iob2", ".txt", ".train", ".testa")
-SPLIT_WORDS = {
-    "train": {"train", "training"},
-    "dev": {"dev", "devel", "development", "val", "valid", "validation", "testa"},
-}
 WORD_NUMBER = re.compile(r"\d+([-.]\d+)?")
 HEADER = re.compile(r"(word|token|form)s? (\w*tag|label|ner|pos|upos)s?", re.IGNORECASE)
 CONLLU_COLUMNS = 10
@@ -24,86 +19,66 @@ CONLLU_COLUMNS = 10
 Line = tuple[int, list[str]]  # a line's number and its cells
 
 
-def holds_tagging_task(folder: Path) -> bool:
-    return any(_candidates(folder, split) for split in SPLIT_WORDS)
+def is_conll(path: Path, source: TaskSource) -> bool:
+    """A `.txt` file is CoNLL, and not a table, if it has no header and nearly every line begins with a lone word."""
+    if suffix(path) in CONLL + CONLL_2003:
+        return True
+    if source.text or source.label or suffix(path) in TABLES[1:] or source.kind not in (None, "tagging"):
+        return False
+    if source.kind is None and suffix(path) == ".tsv":
+        return False
+    text = read_text(path, source.encoding)
+    filled = list(islice((cells for _, cells in _lines(path, text[:100_000] + "\n") if cells), 200))
+    widths = Counter(len(cells) for cells in filled if not any(" " in cell for cell in cells[:2]))
+    is_regular = not filled or max(widths.values(), default=0) >= 0.6 * len(filled)
+    return is_regular and find_header(text).evidence < SURE
 
 
-def read_tagging_task(folder: Path, name: str) -> Task:
-    train_file = _split_file(folder, "train")
-    train, dev = read_sentences(train_file), read_sentences(_split_file(folder, "dev"))
-    if len(train) == 1 or all(len(row.inputs) == 1 for row in train):
-        raise UserError(f"{train_file} needs one word a line, and a blank line between sentences and nowhere else.")
-    labels = label_texts(train)
-    # One stray tag would otherwise turn entity F1 into another metric.
-    if any(label.startswith(("B-", "I-")) for label in labels):
-        for label in (label for row in train for label in row.labels if not ENTITY_TAG.fullmatch(label.text)):
-            raise label.error("stands among BIO tags but is not one. Write O, or a type after B- or I-.")
-    indices = {label: index for index, label in enumerate(labels)}
-    has_background = OUTSIDE in labels or all(map(ENTITY_TAG.fullmatch, labels))
-    metrics = ("f1", "accuracy") if has_background else ("accuracy",)
-    return Task(name, "tagging", labels, *make_splits("tagging", indices, train, {"dev": dev}), metrics)
-
-
-def read_sentences(path: Path) -> list[Row]:
+def read_sentences(path: Path, encoding: str | None, tagged: bool = True) -> Rows:
     """Words with their UPOS tags (CoNLL-U) or with the tags of the last column (CoNLL)."""
-    lines = _lines(path)
+    lines = _lines(path, read_text(path, encoding))
     filled = [cells for _, cells in lines if cells]
     if not filled:
         raise UserError(f"{path} has no sentences. Every split needs at least one.")
     # The shape is the majority's, so that a message points at the odd line even when that comes first.
     width = Counter(map(len, filled)).most_common(1)[0][0]
     numbered = width > 2 and sum(bool(WORD_NUMBER.fullmatch(cells[0])) for cells in filled) > len(filled) / 2
-    if plain_name(path).endswith(".conllu"):
+    if suffix(path) == ".conllu":
         width, numbered = CONLLU_COLUMNS, True
     blocks = groupby(lines, key=lambda line: bool(line[1]))
-    rows = [_sentence(path, list(block), width, numbered) for has_cells, block in blocks if has_cells]
-    if HEADER.fullmatch(f"{rows[0].inputs[0]} {rows[0].labels[0].text}"):
-        raise rows[0].labels[0].error("looks like a column's name. CoNLL files have no header: remove the line.")
+    sentences = [_sentence(path, list(block), width, numbered, tagged) for has_cells, block in blocks if has_cells]
+    words, tags, numbers = map(list, zip(*sentences, strict=True))
+    rows = Rows(words, tags, lambda row, word: f"{path}, line {numbers[row][word]}")
+    if HEADER.fullmatch(f"{words[0][0]} {tags[0][0]}"):
+        raise rows.error(tags[0][0], "looks like a column's name. CoNLL files have no header: remove the line.")
     return rows
 
 
-def _candidates(folder: Path, split: str) -> list[Path]:
-    named = [path for path in visible_files(folder) if SPLIT_WORDS[split] & set(re.findall("[a-z]+", plain_name(path)))]
-    by_suffix = ([path for path in named if plain_name(path).endswith(suffix)] for suffix in SUFFIXES)
-    return next(filter(None, by_suffix), [])
-
-
-def _split_file(folder: Path, split: str) -> Path:
-    paths = _candidates(folder, split)
-    if not paths:
-        raise UserError(f"{folder} has no {split} file. Add one with '{split}' in its name, such as {split}.conll.")
-    if len(paths) > 1:
-        raise UserError(f"{folder} has several {split} files: {', '.join(path.name for path in paths)}. Keep one.")
-    return paths[0]
-
-
-def _lines(path: Path) -> list[Line]:
+def _lines(path: Path, text: str) -> list[Line]:
     """Every line but the comments. Those that end a sentence have no cells."""
-    texts = [(number, line.rstrip().lstrip(" ")) for number, line in numbered_lines(path)]
-    tabbed = any("\t" in text for _, text in texts)
+    texts = [line.rstrip().lstrip(" ") for line in each_line(text)]
+    tabbed, is_conllu = any("\t" in line for line in texts), suffix(path) == ".conllu"
+    gap = re.compile(r" *\t *" if tabbed else " +")
     lines: list[Line] = []
-    for number, text in texts:
-        if not text or text.startswith("-DOCSTART-"):
+    for number, line in enumerate(texts, 1):
+        if not line or line.startswith("-DOCSTART-"):
             lines.append((number, []))
-        elif not _is_comment(path, text, tabbed):
-            lines.append((number, re.split(r" *\t *" if tabbed else " +", text)))
+        # Outside CoNLL-U, '#' and '#hashtag' are words, so a comment is only what cannot be a word with its tag.
+        elif not (line.startswith("#") if is_conllu else line.startswith("# ") and (tabbed or " = " in line)):
+            lines.append((number, gap.split(line)))
     return lines
 
 
-def _is_comment(path: Path, text: str, tabbed: bool) -> bool:
-    if plain_name(path).endswith(".conllu"):
-        return text.startswith("#")
-    # Elsewhere '#' and '#hashtag' are words, so a comment is only what cannot be a word with its tag.
-    return text.startswith("# ") and (tabbed or " = " in text)
-
-
-def _sentence(path: Path, lines: list[Line], width: int, numbered: bool) -> Row:
+def _sentence(
+    path: Path, lines: list[Line], width: int, numbered: bool, tagged: bool
+) -> tuple[tuple[str, ...], list[str], list[int]]:
+    """The words, their tags and their lines."""
     is_conllu = numbered and width == CONLLU_COLUMNS
     words: list[str] = []
-    labels = []
+    tags, numbers = [], []
     for number, cells in lines:
         place = f"{path}, line {number}"
-        if len(cells) == 1:
+        if len(cells) == 1 and tagged:
             raise UserError(f"{place}: '{cells[0]}' has no label. Separate columns by tabs alone or by spaces alone.")
         if len(cells) != width:
             raise UserError(f"{place}: expected {width} columns and found {len(cells)}. Correct or remove the line.")
@@ -112,10 +87,11 @@ def _sentence(path: Path, lines: list[Line], width: int, numbered: bool) -> Row:
                 continue  # a range (3-4) repeats the words below it, and an empty node (8.1) is not in the text
             raise UserError(f"{place}: expected word {len(words) + 1} and found '{cells[0]}'. Check the lines above.")
         word, tag = cells[1 if numbered else 0], cells[3 if is_conllu else -1]
-        if not word or not tag or (is_conllu and tag == "_"):
+        if not word or (tagged and (not tag or (is_conllu and tag == "_"))):
             raise UserError(f"{place}: the row has no {'label' if word else 'word'}. Fill it in.")
         words.append(word)
-        labels.append(Label(tag, path, number))
+        tags.append(tag)
+        numbers.append(number)
     if not words:
         raise UserError(f"{path}, line {lines[0][0]}: the sentence has no words. Remove any blank line inside it.")
-    return Row(tuple(words), tuple(labels))
+    return tuple(words), tags, numbers

@@ -1,71 +1,50 @@
-"""What every task reader shares: rows that remember where they were read, and the checks on their labels."""
+"""What every task reader gives: rows with their labels as written, which remember where they were read."""
 
-import math
-from collections.abc import Iterable
-from pathlib import Path
-from typing import NamedTuple
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
 
 from isoflop.errors import UserError
 from isoflop.tasks.task import Kind, Split
 
 
-class Label(NamedTuple):
-    text: str
-    file: Path
-    line: int
+@dataclass(frozen=True)
+class Rows:
+    inputs: list[tuple[str, ...]]
+    labels: list  # for each row a text, or a list: of tags, references or answers
+    place: Callable[[int, int], str]  # the file and line of a row's label, by its position in such a list
 
-    def error(self, complaint: str) -> UserError:
-        return UserError(f"{self.file}, line {self.line}: the label '{self.text}' {complaint}")
+    def each_label(self) -> Iterator[str]:
+        return chain.from_iterable(self.labels) if isinstance(self.labels[0], list) else iter(self.labels)
 
-
-class Row(NamedTuple):
-    inputs: tuple[str, ...]
-    labels: tuple[Label, ...]  # one for each word in tagging, else one in all
-
-
-def visible_files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
+    def error(self, label: str, complaint: str) -> UserError:
+        """Points at the first row that has the label."""
+        lists = (written if isinstance(written, list) else [written] for written in self.labels)
+        row, position = next((row, labels.index(label)) for row, labels in enumerate(lists) if label in labels)
+        return UserError(f"{self.place(row, position)}: the label '{label[:60]}' {complaint}")
 
 
-def plain_name(path: Path) -> str:
-    """A file's name as the readers match it: in lower case and without `.gz`."""
-    return path.name.lower().removesuffix(".gz")
+def hold_out(split: Split, kind: Kind, share: float, seed: int) -> tuple[Split, Split]:
+    """Training and dev rows, each in the file's order. Which is which does not depend on that order.
 
+    Copies of a text, a pair in either order and the questions on a passage stay together.
+    Each class gives its share, but at least one text, and never its last.
+    """
 
-def label_texts(rows: Iterable[Row]) -> tuple[str, ...]:
-    return tuple(sorted({label.text for row in rows for label in row.labels}))
+    def key(texts: Sequence[str]) -> bytes:
+        texts = {"tagging": [" ".join(texts)], "question_answering": texts[1:]}.get(kind, texts)
+        folded = sorted(" ".join(text.casefold().split()) for text in texts)
+        return hashlib.blake2b("\n".join([str(seed), *folded]).encode(), digest_size=8).digest()
 
-
-def make_splits(
-    kind: Kind, indices: dict[str, int], train: list[Row], dev: dict[str, list[Row]]
-) -> tuple[Split, dict[str, Split]]:
-    """Turns labels into targets. `indices` gives the class of each way that a label may be written."""
-    trained = {indices.get(text) for text in label_texts(train)}
-
-    def index(label: Label) -> int:
-        if label.text not in indices or indices[label.text] not in trained:
-            raise label.error("does not occur in the training file. Correct it, or add training rows that have it.")
-        return indices[label.text]
-
-    def target(row: Row) -> int | float | list[int]:
-        if kind == "tagging":
-            return [index(label) for label in row.labels]
-        return _similarity(row.labels[0]) if kind == "similarity" else index(row.labels[0])
-
-    def split(rows: list[Row]) -> Split:
-        return Split([row.inputs for row in rows], [target(row) for row in rows])
-
-    splits = split(train), {name: split(rows) for name, rows in dev.items()}
-    if kind != "similarity" and len(trained) < 2:
-        raise train[0].labels[0].error("is the only one in this file. A task needs two or more.")
-    return splits
-
-
-def _similarity(label: Label) -> float:
-    try:
-        value = float(label.text)
-    except ValueError:
-        value = math.nan
-    if not 0 <= value <= 5:
-        raise label.error("is not a similarity. Write a number from 0 to 5, with a decimal point.")
-    return round(value, 5)  # the Hub stores float32; rounded, it equals the number in the TSV file
+    # Sorted by their hashes, the groups are in a seeded random order.
+    groups, group_of = np.unique(np.frombuffer(b"".join(map(key, split.inputs)), "<u8"), return_inverse=True)
+    strata = np.zeros(len(groups), int)
+    if kind == "classification":
+        np.maximum.at(strata, group_of, split.targets)
+    is_dev = np.zeros(len(groups), bool)
+    for members in np.split(np.argsort(strata, kind="stable"), np.cumsum(np.bincount(strata))[:-1]):
+        is_dev[members[: min(max(1, round(share * len(members))), len(members) - 1)]] = True
+    return split.take(np.flatnonzero(~is_dev[group_of]).tolist()), split.take(np.flatnonzero(is_dev[group_of]).tolist())
