@@ -17,7 +17,7 @@ from typing import Any, cast
 from isoflop.errors import Busy, UserError
 
 FORMAT_VERSION = 1
-SCRATCH = re.compile(r"\.[\w.-]+\.[0-9a-f]{8}")  # what a process killed while writing leaves
+HALF_WRITTEN = re.compile(r"\.\w+\.json\.[0-9a-f]+")  # what a process killed in `write_json` leaves
 LOCK = ".lock"
 # A bucket cannot rename a folder, so one that is being uploaded holds this file.
 UPLOADING = ".uploading"
@@ -110,7 +110,9 @@ def remove(path: Path) -> None:
     """Removes a file or a folder, if it is there."""
     with suppress(FileNotFoundError):
         if is_remote(path):
-            bucket_files().rm(str(path), recursive=True)
+            for name in bucket_files().find(str(path)):  # `rm` would read the path as a pattern
+                if f"gs://{name}/".startswith(f"{path}/"):
+                    bucket_files().rm_file(name)
         elif path.is_dir() and not path.is_symlink():
             shutil.rmtree(path, ignore_errors=True)
         else:
@@ -126,7 +128,8 @@ def require_unused(folder: Path, apart_from: str | None = None) -> None:
     """A folder that may hold `apart_from` is one that is worked in, so it may also hold a lock and scratch files."""
 
     def is_own(path: Path) -> bool:
-        return apart_from is not None and (path.name in (apart_from, LOCK) or bool(SCRATCH.fullmatch(path.name)))
+        is_scratch = path.name.partition("-")[0] == LOCK or HALF_WRITTEN.fullmatch(path.name)
+        return apart_from is not None and (path.name == apart_from or bool(is_scratch))
 
     folder = as_path(folder)
     if is_whole(folder) and not (folder.is_dir() and all(map(is_own, folder.iterdir()))):
@@ -203,9 +206,9 @@ def try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool | None:
 @contextmanager
 def _workshop(folder: Path) -> Iterator[Path]:
     """An empty folder near `folder`. Its lock tells it from those of killed processes, which are removed."""
-    for lock in folder.parent.glob(f".*.????????/{LOCK}"):
+    for lock in folder.parent.glob(f".*.{8 * '[0-9a-f]'}/{LOCK}"):
         with suppress(OSError), lock.open("ab") as file:
-            if SCRATCH.fullmatch(lock.parent.name) and (lock.parent / "partial").is_dir() and try_lock(file.fileno()):
+            if (lock.parent / "partial").is_dir() and try_lock(file.fileno()):
                 remove(lock.parent.rename(_scratch(folder)))  # renamed first, so that no part of it is ever published
     workshop = _scratch(folder)
     workshop.mkdir(parents=True)

@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
@@ -10,9 +11,12 @@ from rich.console import Console
 
 from isoflop.cli import data, generation, models, pretraining, studies, tasks
 from isoflop.cli.parser import Commands
-from isoflop.errors import UserError
+from isoflop.cli.printing import Result
+from isoflop.errors import UserError, explaining_a_full_disk
+from isoflop.runs import signals
 
-DIVERGED, MISTAKE, INTERRUPTED = 1, 2, 130
+DIVERGED, MISTAKE, INTERRUPTED, TERMINATED = 1, 2, 130, 143
+FAREWELL = "isoflop: interrupted. The same command goes on from the last checkpoint."
 
 
 class _Lines(logging.Handler):
@@ -30,13 +34,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logger.setLevel(logging.INFO)
     try:
         with redirect_stdout(sys.stderr):  # a study file may print
-            value, shown = options.call(options)
+            value, shown = _call(options)
     except (UserError, OSError) as error:
         print(f"isoflop: {error}", file=sys.stderr)
         return MISTAKE
-    except KeyboardInterrupt:
-        print("isoflop: interrupted. The same command goes on from the last checkpoint.", file=sys.stderr)
-        return INTERRUPTED
+    except (KeyboardInterrupt, SystemExit) as stop:
+        if isinstance(stop, SystemExit) and stop.code != TERMINATED:
+            raise
+        print(FAREWELL, file=sys.stderr)
+        return TERMINATED if isinstance(stop, SystemExit) else INTERRUPTED
     finally:
         logger.handlers, logger.propagate = [], True
     if options.json:
@@ -44,3 +50,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     elif shown is not None:
         Console().print(shown)
     return DIVERGED if isinstance(value, dict) and value.get("state") == "diverged" else 0
+
+
+def _call(options: Namespace) -> Result:
+    with signals.enforced(FAREWELL) as stop, explaining_a_full_disk(getattr(options, "out", None) or "a file"):
+        try:
+            return options.call(options)
+        except Exception as error:
+            if stop.raised and not isinstance(error, UserError):  # as when an interrupted import raises ImportError
+                stop.leave()
+            raise

@@ -1,6 +1,7 @@
 """What only the first host does to a run's files, and how the others learn of it."""
 
 import json
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,17 +10,43 @@ import jax
 import numpy as np
 from jax.experimental.multihost_utils import broadcast_one_to_all
 
-from isoflop.errors import Busy, UserError
+from isoflop.errors import Busy, UserError, explaining_a_full_disk
 from isoflop.runs.folder import Record, RunFolder
+from isoflop.settings import require
 from isoflop.training import hosts
+
+VISIBLE_SECONDS = 70  # a network disk may remember for a minute that a file was missing
 
 
 @contextmanager
 def claimed(run: RunFolder, record: Mapping[str, Any]) -> Iterator[Record | None]:
     """Yields the run's result, or None if it has still to be trained. Every host enters, and the first one claims."""
     with ExitStack() as stack:
-        on_first(lambda: stack.enter_context(run.claim(record)))
-        yield on_first(run.result)
+
+        def claim() -> Record | None:
+            run.require_same(record)
+            if not run.result():  # a finished run is only read, so any number of launches can skip it at once
+                stack.enter_context(run.claim(record))
+            elif "legs" in (run.provenance() or {}):
+                run.drop_steps()  # its process may have been killed just after writing the result
+            return run.result()
+
+        with explaining_a_full_disk(run.path):
+            result = on_first(claim)
+        require(
+            not hosts.anyone(not _is_visible(run))[0],
+            f"Not every host sees {run.path}. Give an --out on a shared disk or on gs://.",
+        )
+        yield result
+
+
+def _is_visible(run: RunFolder) -> bool:
+    deadline = time.monotonic() + VISIBLE_SECONDS
+    while not hosts.is_first() and run.config() is None:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(1)
+    return True
 
 
 def on_first(call: Callable[[], Any]) -> Any:

@@ -3,19 +3,24 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
 
+from isoflop.errors import explaining_a_full_disk
+from isoflop.files import new_folder, remove
 from isoflop.models.stack import Parameters
 from isoflop.objectives.base import Batch
-from isoflop.runs.folder import RunFolder
-from isoflop.runs.provenance import code_provenance
+from isoflop.runs import dashboards, signals
+from isoflop.runs.folder import Record, RunFolder
+from isoflop.runs.provenance import code_provenance, device_hours, legs
+from isoflop.training import hosts
 from isoflop.training.checkpoints import Checkpoints
+from isoflop.training.claims import on_first
 from isoflop.training.devices import Execution, Trainer
 from isoflop.training.optimizers import OptimizerConfig
 from isoflop.training.progress import progress
@@ -48,68 +53,119 @@ class Job:
     keep_weights: bool = True
     baselines: Mapping[str, float] = field(default_factory=dict)  # each loss of a model that knows only frequencies
 
+    def learning_rate(self, step: int) -> float:
+        return self.optimizer.learning_rate * self.optimizer.schedule.factor(step, self.steps)
+
 
 def averages(steps: Iterable[Ratios]) -> Metrics:
     """Each metric over several steps; None where nothing was counted."""
+    return {name: top / bottom if bottom else None for name, (top, bottom) in _sums(steps).items()}
+
+
+def _sums(steps: Iterable[Ratios]) -> dict[str, list[float]]:
+    """Added in order, so that the sum of the first steps can stand in for them."""
     fetched = jax.device_get(list(steps))
-    sums = {name: np.sum([ratios[name] for ratios in fetched], axis=0, dtype=float) for name in fetched[0]}
-    return {name: float(top / bottom) if bottom else None for name, (top, bottom) in sums.items()}
+    return {name: np.cumsum([ratios[name] for ratios in fetched], 0, float)[-1].tolist() for name in fetched[0]}
 
 
 def train(job: Job, run: RunFolder, execution: Execution) -> dict[str, Any]:
-    """Trains from the newest checkpoint on, and writes the result. The caller has claimed the folder."""
-    run.write_provenance({**code_provenance(), **job.inputs, **job.trainer.describe()})
-    with closing(Checkpoints(run.checkpoints)) as checkpoints:
-        first, state = checkpoints.restore(job.trainer.initial_state(job.seed, job.batch(0), job.start))
-        if first:
-            logger.info(f"{job.label}: resuming at step {first:,} of {job.steps:,}")
-        run.rewind_log(first)
-        with progress(job.label, first, job.steps) as show:
-            log = _Log(job, run, first, show)
-            scores = _steps(job, state, log, checkpoints, execution)
+    """Trains from the newest checkpoint on, and writes the result. Every host calls this, within `claimed`."""
+    dashboards.require_installed(execution.tensorboard, execution.wandb)
+    with signals.handled() as stop, explaining_a_full_disk(run.path), ExitStack() as stack:
+        leg, earlier = {**code_provenance(), **job.trainer.describe()}, on_first(lambda: legs(run.provenance()))
+        provenance = {**leg, **job.inputs, "baselines": dict(job.baselines), "legs": earlier}
+        on_first(lambda: run.write("provenance.json", provenance))
+        checkpoints = stack.enter_context(closing(Checkpoints(run)))
+        log = _Log(job, run)
+        state = _first_state(job, run, checkpoints, log)
+        provenance["legs"] = [*earlier, {"step": log.done, "seconds": log.seconds, **leg}]
+        on_first(lambda: run.write("provenance.json", provenance))
+        on_first(lambda: log.watchers.extend(map(stack.enter_context, _watchers(job, run, execution, log.done))))
+        scores = _steps(job, state, log, checkpoints, execution, stop)
+        checkpoints.wait()
 
-    if scores is None:
-        logger.warning(f"{job.label}: diverged by step {log.step:,}. Try a lower learning rate.")
-    result = {
-        "state": "diverged" if scores is None else "finished",
-        "steps": log.step,
-        **job.spent(log.step),
-        "convention": job.convention,
-        "seconds": log.seconds,
-        "device_hours": log.seconds * len(job.trainer.devices) / 3600,
-        "metrics": scores or {},
-    }
-    run.write_result(result)
-    return result
+        if scores is None:
+            logger.warning(f"{job.label}: diverged by step {log.step:,}. Try a lower learning rate.")
+        result = {
+            "state": "diverged" if scores is None else "finished",
+            "steps": log.step,
+            **job.spent(log.step),
+            "convention": job.convention,
+            "seconds": log.seconds,
+            "device_hours": device_hours(provenance["legs"], log.seconds),
+            "metrics": scores or {},
+        }
+        on_first(lambda: run.write("result.json", result))
+        on_first(run.drop_steps)
+        stop.unsaved = False
+        if hosts.anyone(bool(stop.number))[0]:
+            stop.leave()
+    return on_first(lambda: result)
 
 
-def _steps(job: Job, state: State, log: "_Log", checkpoints: Checkpoints, execution: Execution) -> Metrics | None:
+def _first_state(job: Job, run: RunFolder, checkpoints: Checkpoints, log: "_Log") -> State:
+    steps, batch = on_first(run.saved_steps), job.batch(0)
+    restored = checkpoints.restore(steps, job.trainer.abstract_state(batch)) if steps else None
+    step, state, notes = restored or (0, job.trainer.initial_state(job.seed, batch, job.start), {})
+    if step:
+        logger.info(f"{job.label}: resuming at step {step:,} of {job.steps:,}")
+    log.resume(step, notes)
+    return state
+
+
+def _watchers(job: Job, run: RunFolder, execution: Execution, step: int) -> Iterator[Any]:
+    """Contexts that each yield a function of a row."""
+    if execution.tensorboard:
+        yield dashboards.tensorboard(run, step)
+    if execution.wandb:
+        yield dashboards.weights_and_biases(run, execution.wandb, job.label)
+    yield progress(job.label, step, job.steps)
+
+
+def _steps(
+    job: Job, state: State, log: "_Log", checkpoints: Checkpoints, execution: Execution, stop: signals.Stop
+) -> Metrics | None:
     """The last scores, or None if the run diverged."""
     scored = {math.ceil(job.steps * part / job.scorings) for part in range(1, job.scorings + 1)}
-    scores, saved_at = None, time.monotonic()
-    pending: list[Ratios] = []
-    for step in range(log.step, job.steps):
-        state, ratios = job.trainer.step(state, job.batch(step), Clock(job.seed, step, log.learning_rate(step)))
-        # Metrics are read a step late, so the device already has its next step while the host waits.
-        if pending and step % execution.log_every == 0:
-            if not log.write(step, pending):
+    first, alone, scores, saved_at = log.done, jax.process_count() == 1, None, time.monotonic()
+    with ExitStack() as profiling:
+        for done in range(first, job.steps + 1):
+            stop.unsaved = done > first
+            at_row, stopping, due = done % execution.log_every == 0, alone and bool(stop.number), False
+            if at_row and done > first:  # hosts must agree on what depends on a clock or a signal
+                checkpoints.check()
+                late = time.monotonic() - saved_at >= 60 * execution.checkpoint_minutes
+                stopping, due = hosts.anyone(bool(stop.number), late and done < job.steps)
+            if done in scored and log.pending and not stopping:
+                scores = None
+                with stop.interrupting() if alone else nullcontext():
+                    scores = job.score(state.parameters)
+                stopping = scores is None
+            # A row that lacks its scores stays open in the checkpoint.
+            ready = not stopping if done in scored else at_row and (due or stopping)
+            if ready and log.pending and not log.write(scores if done in scored else None):
                 return None
-            pending = []
-        pending.append(ratios)
+            if (due or stopping) and done > first:
+                checkpoints.save(done, state, log.notes())
+                saved_at = time.monotonic()
+            if stopping:
+                checkpoints.wait()
+                logger.info(f"{job.label}: stopped at step {done:,} of {job.steps:,}")
+                stop.leave()
+            if done == job.steps:
+                break
 
-        done = step + 1
-        due = done % execution.log_every == 0 and time.monotonic() - saved_at >= 60 * execution.checkpoint_minutes
-        if done in scored or due:
-            scores = job.score(state.parameters) if done in scored else None
-            if not log.write(done, pending, scores):
+            if execution.profile and hosts.is_first() and done - first in (1, 1 + execution.profile):
+                jax.block_until_ready(state)  # the first step, which compiles, is left out
+                profiling.enter_context(_profile(log.run)) if done == first + 1 else profiling.close()
+            state, ratios = job.trainer.step(state, job.batch(done), Clock(job.seed, done, job.learning_rate(done)))
+            # The host waits a step late, so the device already has its next step, and never more than that.
+            if log.pending and at_row and not log.write():
                 return None
-            pending = []
-        if due and done < job.steps:
-            checkpoints.save(done, state)
-            saved_at = time.monotonic()
+            log.add(ratios)
 
     # A loss is from before its update, so it does not show weights that blew up in the last one.
-    if not _finite(jax.device_get(state.parameters)):
+    if not _finite(state.parameters):
         return None
     if job.keep_weights:
         checkpoints.save_final(job.trainer.learner.objective.finished_parameters(state.parameters))
@@ -117,40 +173,80 @@ def _steps(job: Job, state: State, log: "_Log", checkpoints: Checkpoints, execut
 
 
 def _finite(tree: Any) -> bool:
-    return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
+    """Each host looks at its own shards."""
+    shards = [shard for leaf in jax.tree.leaves(tree) for shard in leaf.addressable_shards if shard.replica_id == 0]
+    return not hosts.anyone(not all(np.isfinite(shard.data).all() for shard in shards))[0]
+
+
+@contextmanager
+def _profile(run: RunFolder) -> Iterator[None]:
+    remove(run.path / "profile")
+    with new_folder(run.path / "profile") as folder, jax.profiler.trace(folder):
+        yield
 
 
 class _Log:
-    """Turns steps' metrics into rows of metrics.jsonl."""
+    """Turns steps' metrics into rows of metrics.jsonl. Every host follows them, and the first one writes."""
 
-    def __init__(self, job: Job, run: RunFolder, step: int, show: Callable[[dict[str, Any]], None]) -> None:
-        self._job, self._run, self._show, self._clock = job, run, show, time.monotonic()
-        earlier = run.metrics()
-        self.step = step  # the checkpoint's, since a crash may have cost the log its last rows
-        self.seconds: float = earlier[-1]["seconds"] if earlier else 0.0
-        self._first_loss = earlier[0]["loss"] if earlier else None
+    def __init__(self, job: Job, run: RunFolder) -> None:
+        self._job, self.run = job, run
+        self.watchers: list[dashboards.Send] = []
+        self.done = 0  # steps taken
+        self.step = 0  # of the last row
+        self.seconds = 0.0  # until the last row
+        self.pending: list[Any] = []  # the metrics of the steps since
+        self._first_loss: float | None = None
+        self._clock = 0.0
 
-    def learning_rate(self, step: int) -> float:
-        return self._job.optimizer.learning_rate * self._job.optimizer.schedule.factor(step, self._job.steps)
+    def resume(self, step: int, notes: Record) -> None:
+        """Goes back to what was known at a checkpoint."""
 
-    def write(self, step: int, steps: list[Ratios], scores: Metrics | None = None) -> bool:
+        def ends() -> list:
+            self.run.log.rewind(step)
+            return [self.run.log.first() or {}, self.run.last_metrics() or {}]
+
+        first, last = on_first(ends)
+        self.done, self.step, self.pending = step, notes.get("row", step), notes.get("pending", [])
+        self.seconds, self._first_loss = last.get("seconds", 0.0), first.get("loss")
+        self._clock = time.monotonic() - notes.get("elapsed", 0.0)
+
+    def notes(self) -> Record:
+        """The open row, which a checkpoint between two rows must keep."""
+        pending = [_sums(self.pending)] if self.pending else []
+        return {"row": self.step, "pending": pending, "elapsed": time.monotonic() - self._clock}
+
+    def add(self, ratios: Ratios) -> None:
+        if self.pending:
+            jax.block_until_ready(self.pending[-1]["loss"][0])
+        self.pending.append(ratios)
+        self.done += 1
+
+    def write(self, scores: Metrics | None = None) -> bool:
         """Logs the steps since the last row, and says whether the run is still healthy."""
-        metrics = averages(steps) | {f"validation_{name}": value for name, value in (scores or {}).items()}
-        spent, before = self._job.spent(step), self._job.spent(self.step)
+        metrics = averages(self.pending) | {f"validation_{name}": value for name, value in (scores or {}).items()}
+        spent, before = self._job.spent(self.done), self._job.spent(self.step)
         elapsed = time.monotonic() - self._clock
-        self.step, self.seconds, self._clock = step, self.seconds + elapsed, self._clock + elapsed
-        if not _finite(metrics):
+        self.step, self.pending, self.seconds, self._clock = (
+            self.done,
+            [],
+            self.seconds + elapsed,
+            self._clock + elapsed,
+        )
+        if not all(value is None or math.isfinite(value) for value in metrics.values()):
             return False
         row = {
-            "step": step,
+            "step": self.step,
             **spent,
             **metrics,
-            "learning_rate": self.learning_rate(step - 1),
+            "learning_rate": self._job.learning_rate(self.step - 1),
             "tokens_per_second": (spent["tokens"] - before["tokens"]) / elapsed,
             "seconds": self.seconds,
         }
-        self._run.log(row)
-        self._show(row)
+        if hosts.is_first():
+            self.run.lease.confirm()
+            self.run.log.append(row)
+        for send in self.watchers:
+            send(row)
         loss = metrics["loss"] or 0.0
         self._first_loss = self._first_loss or loss
         return loss <= DIVERGENCE * max(self._first_loss, 1)

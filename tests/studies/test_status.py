@@ -1,8 +1,10 @@
 import dataclasses
+import io
 import json
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 from rich.console import Console
@@ -47,6 +49,49 @@ def test_a_single_run(synthetic_study):
     run = synthetic_study() / "1-0-0"
     stop_at_step_40(run)
     assert status(run) == [RunStatus("1-0-0", "interrupted", 40, 100, 4.5, 30)]
+
+
+def test_utilisation_and_time_left_follow_the_recent_pace(synthetic_study, edit_json):
+    run = synthetic_study() / "1-0-0"
+    stop_at_step_40(run)
+    edit_json(run / "provenance.json", devices=["TPU v4"] * 2, precision="bfloat16")
+    seconds = {10: 500, 20: 510, 30: 560, 40: 570, 50: 580}  # with compiling, and one validation
+    rows = [{"step": step, "flops": step * 275e12, "seconds": seconds[step]} for step in seconds]
+    (run / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (found,) = status(run)
+    assert (found.flops_per_second, found.utilisation, found.seconds_left) == (275e12, 0.5, 50)
+    edit_json(run / "provenance.json", devices=["cpu"])
+    assert status(run)[0].utilisation is None
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"step": 60, "mlm_loss": 6.9, "discriminator_recall": 0.0}, ["stuck", "word-frequency"]),
+        ({"step": 60, "mlm_loss": 5.0, "discriminator_recall": 0.0}, ["stuck"]),
+        ({"step": 60, "mlm_loss": 6.9, "discriminator_recall": None}, ["word-frequency"]),
+        ({"step": 60, "mlm_loss": 5.0, "discriminator_recall": 0.1}, []),
+        ({"step": 20, "mlm_loss": 6.9, "discriminator_recall": 0.0}, []),
+    ],
+)
+def test_a_run_that_does_not_learn_is_flagged(synthetic_study, edit_json, row, expected):
+    study = synthetic_study()
+    stop_at_step_40(study / "1-0-0")
+    edit_json(study / "1-0-0/provenance.json", baselines={"mlm_loss": 7.0, "lm_loss": 7.0})
+    (study / "1-0-0/metrics.jsonl").write_text(json.dumps(row) + "\n")
+    console = Console(width=200, record=True)
+    console.print(status_table(status(study)))
+    text = console.export_text()
+    assert [word for word in ("stuck", "word-frequency") if word in text] == expected
+
+
+@pytest.mark.slow
+def test_a_thousand_runs_take_under_five_seconds(synthetic_study):
+    study = synthetic_study(lambda *_: 0.5, seeds=500)
+    start = time.process_time()
+    Console(file=io.StringIO()).print(status_table(statuses := status(study)))
+    assert time.process_time() - start < 5
+    assert sum(run.steps > 0 for run in statuses) == 1000
 
 
 @pytest.mark.parametrize("name", ["", "absent"])
