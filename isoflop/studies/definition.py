@@ -6,12 +6,12 @@ import inspect
 import pkgutil
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, get_args
 
 from ml_collections import ConfigDict
 
@@ -19,13 +19,15 @@ from isoflop.errors import UserError, unknown
 from isoflop.models.config import ModelConfig
 from isoflop.objectives.base import Objective
 from isoflop.settings import convert, flatten, require
+from isoflop.tasks.task import Kind
 
 SHIPPED = "isoflop.experiments"
-KINDS = ("classification", "similarity", "tagging")
+KINDS = get_args(Kind)
+STUDY_KEYS = ("model", "corpus", "tasks", "budgets", "seeds", "finetune_seeds", "sweep", "tune", "tune_at")
 SIZES = ("budgets", "tokens", "steps", "epochs")
 
-# Paths, or a function that writes the data under the folder it is given and returns their paths.
-Sources = str | Path | Sequence[str | Path] | Callable[[Path], Sequence[str | Path]]
+# What `Corpus` or `load_tasks` takes, or a function that writes the data under the folder it is given and returns that.
+Sources = Any
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ def study(model: str | ModelConfig, corpus: Sources = (), tasks: Sources = ()) -
     config.model, config.corpus, config.tasks = model, corpus, tasks
     config.budgets, config.seeds, config.finetune_seeds = [], [0, 1, 2], [0]
     config.arms, config.overrides = {}, {}
+    config.sweep, config.tune, config.tune_at = {}, {}, "each"
     config.objective, config.tokenizer = _section(), _section()
     config.optimizer, config.finetune = _section("schedule"), _section(*KINDS)
     return config
@@ -73,9 +76,23 @@ def read_study(source: str | Path, overrides: Mapping[str, Any]) -> tuple[str, d
         f'{source} has no named arms. Add some, as in config.arms = {{"mlm": arm("mlm")}}.',
     )
     arms = {str(key): value if isinstance(value, Arm) else arm(value) for key, value in named.items()}
-    dotted = flatten(settings.pop("overrides", {}))
+    written = dotted(settings.pop("overrides", {}))
     others = {key: value for key, value in overrides.items() if key not in given}
-    return Path(source).stem, arms, layered(flatten(settings), dotted, others)
+    return Path(source).stem, arms, layered(dotted(settings), written, others)
+
+
+def dotted(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """By dotted key, apart from those whose value is itself a mapping."""
+    whole = {key: settings[key] for key in ("corpus", "sweep", "tune") if key in settings}
+    return flatten({key: (None if key in whole else value) for key, value in settings.items()}) | whole
+
+
+def listed(sources: Sources, folder: Path) -> Any:
+    """A list of sources, or a mapping of them to their weights."""
+    sources = sources(folder) if callable(sources) else sources
+    if hasattr(sources, "items"):
+        return dict(sources.items())
+    return list(sources) if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]
 
 
 def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:

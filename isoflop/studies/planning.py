@@ -4,6 +4,7 @@ import logging
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,20 @@ from rich.console import Group
 from rich.table import Column, Table
 from rich.text import Text
 
+from isoflop.errors import UserError
 from isoflop.settings import flatten, to_record
-from isoflop.studies.definition import Sources
-from isoflop.studies.design import Design, design, paths
-from isoflop.studies.manifest import format_flops
+from isoflop.studies import jobs
+from isoflop.studies.budgets import Budgets, without_rate
+from isoflop.studies.definition import Sources, listed
+from isoflop.studies.design import Design, design
+from isoflop.studies.grids import bare, keys_of
+from isoflop.studies.manifest import Value, describe, format_flops, qualified
+from isoflop.studies.variants import Setup, Variant
+from isoflop.studies.work import Inputs
+from isoflop.tasks.description import as_source
 from isoflop.tasks.sources import hub_names, load_tasks
-from isoflop.training.corpus import Corpus
+from isoflop.training.corpus import missing_sources
+from isoflop.training.memory import plan_memory
 from isoflop.training.recipes import PretrainConfig
 
 logger = logging.getLogger(__name__)
@@ -33,7 +42,11 @@ class PlannedRun:
     epochs: float | None  # None without a corpus; from a sample, unless the corpus is a token store
     parameters: int  # of the backbone
     trained_parameters: int
-    state_bytes: int  # per device, for weights, gradients and two optimiser moments; activations come on top
+    memory_bytes: int  # per device, at the step's peak
+    state_bytes: int  # of those, the weights and the optimiser's moments
+    micro_batch: int
+    devices: int
+    swept: dict[str, Value]
 
 
 @dataclass(frozen=True)
@@ -42,29 +55,35 @@ class Plan:
     convention: str
     seeds: tuple[int, ...]
     tasks: list[str]
-    runs: list[PlannedRun]  # each is run once per seed
-    total_flops: float
+    runs: list[PlannedRun]  # each is run once per seed; a tuned one is shown with its first trial's settings
+    pretraining_runs: int  # with the tuning trials, and counting once those that cells share
+    total_flops: float  # of those
+    trials: int
+    tuned: list[str]
+    controls: int
     differences: dict[str, dict[str, Any]]  # for each setting that differs, each arm's value
 
     def __rich__(self) -> Group:
-        headings = ("budget", "FLOPs", "steps", "tokens", "epochs", "params", "state")
-        runs = Table(
-            "arm", *(Column(name, justify="right") for name in headings), box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0)
-        )
+        headings = ("budget", "FLOPs", "steps", "tokens", "epochs", "params", "memory\nper device", "micro-\nbatch")
+        columns = (Column(name, justify="right", no_wrap=True) for name in headings)
+        runs = Table(Column("arm", overflow="fold"), *columns, box=box.SIMPLE_HEAD, padding=0)
         for run in self.runs:
             sizes = (format_flops(run.budget), format_flops(run.flops), f"{run.steps:,}", format_flops(run.tokens))
             epochs = "?" if run.epochs is None else f"{run.epochs:,.2f}"
-            runs.add_row(
-                Text(run.arm), *sizes, epochs, f"{run.parameters / 1e6:,.2f}M", f"{run.state_bytes / 1e9:,.2f} GB"
-            )
+            needs = (f"{run.parameters / 1e6:,.2f}M", f"{run.memory_bytes / 1e9:,.2f} GB", str(run.micro_batch))
+            runs.add_row(Text(qualified(run.arm, describe(run.swept))), *sizes, epochs, *needs)
         arms = list(dict.fromkeys(run.arm for run in self.runs))
         differences = Table("The arms differ in", *map(Text, arms), box=box.SIMPLE_HEAD)  # type: ignore[arg-type]
         for key, values in self.differences.items():
             texts = (f"{value:.4g}" if isinstance(value, float) else str(value) for value in values.values())
             differences.add_row(Text(key), *map(Text, texts))
+        controls = "a control" if self.controls == 1 else f"{self.controls} controls"
+        tuning = (
+            f" That includes the tuning of {', '.join(self.tuned)}, in {self.trials} trials." if self.trials else ""
+        )
         summary = (
-            f"{self.name}: {len(self.runs) * len(self.seeds)} pre-training runs over {len(self.seeds)} seeds, "
-            f"{format_flops(self.total_flops)} FLOPs in all ({self.convention} count), and a control. "
+            f"{self.name}: {self.pretraining_runs} pre-training runs over {len(self.seeds)} seeds, "
+            f"{format_flops(self.total_flops)} FLOPs in all ({self.convention} count), and {controls}.{tuning} "
             f"Tasks: {', '.join(self.tasks) or 'none'}."
         )
         return Group(Text(summary), runs, *([differences] if self.differences else []))
@@ -82,52 +101,90 @@ def plan(
     """
     asked = design(study, overrides, corpus, tasks)
     with tempfile.TemporaryDirectory() as scratch:
-        texts, sources = paths(asked.corpus, Path(scratch)), paths(asked.tasks, Path(scratch))
-        if tasks is None and _awaited([source for source in sources if not _is_on_hub(source)]):
-            names = list(map(str, sources))
-        else:
-            names = [name for source in filter(_is_on_hub, sources) for name in hub_names(Path(source))]
-            names += [task.name for task in load_tasks([source for source in sources if not _is_on_hub(source)])]
-            asked.check_tasks(names)
-        configs, corpus_tokens = _fit(asked, [] if corpus is None and _awaited(texts) else texts, Path(scratch))
-    runs = []
-    for budget, arms in asked.ladder(configs).items():
-        for name, config in arms.items():
-            price, steps = config.price, config.step_count()
-            tokens = steps * config.batch * config.length
-            read = steps * config.batch * config.objective.examples(config.length).length
-            epochs = read / corpus_tokens[name] if corpus_tokens else None
-            sizes = (price.parameters, price.trained_parameters, 16 * price.trained_parameters)
-            runs.append(PlannedRun(name, budget, config.flops, steps, tokens, epochs, *sizes))
-    total = len(asked.seeds) * sum(run.flops for run in runs)
-    convention = next(iter(configs.values())).convention
-    return Plan(asked.name, convention, asked.seeds, names, runs, total, _differences(configs))
+        names = _task_names(asked, Path(scratch), required=tasks is not None)
+        planner = _Planner(Inputs(asked, Path(scratch)), corpus_is_required=corpus is not None)
+        budgets, cells = planner.budgets, jobs.cells(asked)
+        budgets.check()
+        runs = [planner.run(variant, budget) for budget in asked.budgets or (None,) for variant in asked.trained]
+        spent = [budgets.buy(slot.setup, slot.budget).flops for slot in jobs.pretrainings(asked, cells)]
+        firsts = {variant.arm: variant.setups[0] for variant in reversed(asked.trained)}
+        configs = {variant.arm: budgets.fitted(firsts[variant.arm]) for variant in asked.trained}
+    tuned = list(keys_of(setup.tuned for setup in asked.setups))
+    varied = {*map(bare, tuned), *map(bare, keys_of(variant.swept for variant in asked.trained))}
+    differences = {key: values for key, values in _differences(configs).items() if key not in varied}
+    counts = (len(spent), sum(spent), len(jobs.trials(asked, cells)), tuned, len(asked.variants) - len(asked.trained))
+    return Plan(asked.name, asked.convention, asked.seeds, names, runs, *counts, differences)
 
 
-def _is_on_hub(source: str | Path) -> bool:
-    return Path(str(source).lower()).parts[:1] == ("glue",) and not Path(source).exists()
+def check(asked: Design, cache: Path) -> None:
+    """Finds the mistakes that show without reading the whole corpus or calling the study's functions for data."""
+    for setup in {setup.corpus_key: setup for setup in asked.setups if not callable(setup.corpus)}.values():
+        Inputs(asked, cache).corpus(setup)
+    if not callable(asked.tasks):
+        tasks = Inputs(asked, cache).tasks
+        asked.check_tasks([task.name for task in tasks])
+        for setup, task in product(asked.setups, tasks):
+            setup.finetune_config(task)
+    try:
+        Budgets(asked, lambda setup: setup.request.without_corpus()).check()
+    except UserError:  # the corpus may fill a smaller vocabulary, whose steps fit the budgets
+        with tempfile.TemporaryDirectory() as scratch:
+            Inputs(asked, Path(scratch)).budgets.check()
 
 
-def _awaited(sources: list[str | Path]) -> bool:
-    missing = [source for source in sources if not Path(source).expanduser().exists()]
+class _Planner:
+    def __init__(self, inputs: Inputs, corpus_is_required: bool) -> None:
+        self._inputs, self._required = inputs, corpus_is_required
+        self.budgets = Budgets(inputs.asked, self._fitted)
+
+    def run(self, variant: Variant, budget: float | None) -> PlannedRun:
+        inputs, setup = self._inputs, variant.setups[0]
+        bought, execution = self.budgets.buy(setup, budget), setup.request.execution
+        config, price, steps = bought.config, bought.price, bought.config.step_count()
+        epochs = None
+        if self._has_corpus(setup):
+            corpus, tokenizer = inputs.corpus(setup), inputs.tokenizer(setup)
+            size = inputs.once(("size", setup.corpus_key, tokenizer.hash), lambda: corpus.estimate_tokens(tokenizer))
+            epochs = steps * config.batch * config.objective.examples(config.length).length / size
+        step = without_rate(self._fitted(setup))
+        memory = inputs.once(("memory", step, execution), lambda: plan_memory(step, execution))
+        sizes = (bought.flops, steps, steps * config.batch * config.length, epochs)
+        needs = (price.parameters, price.trained_parameters, memory.bytes, memory.state_bytes, memory.micro_batch)
+        return PlannedRun(
+            variant.arm, self.budgets.nominal(variant, budget), *sizes, *needs, memory.devices, variant.swept
+        )
+
+    def _fitted(self, setup: Setup) -> PretrainConfig:
+        if self._has_corpus(setup):
+            return self._inputs.budgets.fitted(setup)
+        return self._inputs.once(("no corpus", setup), setup.request.without_corpus)
+
+    def _has_corpus(self, setup: Setup) -> bool:
+        def find() -> bool:
+            sources = listed(setup.corpus, self._inputs.folder)
+            return bool(sources) and (self._required or not _awaited(missing_sources(sources)))
+
+        return self._inputs.once(("has corpus", setup.corpus_key), find)
+
+
+def _task_names(asked: Design, scratch: Path, required: bool) -> list[str]:
+    """Reads the tasks that are here, and downloads none."""
+    sources = list(map(as_source, listed(asked.tasks, scratch)))
+    parts = [part for source in sources for part in [part for part, _ in source.parts] or [source] if part.is_local]
+    files = [file for part in parts for file in (part.path, part.train, part.dev) if file]
+    if not required and _awaited([file for file in files if not Path(file).expanduser().exists()]):
+        return list(map(str, sources))
+    remote = [source for source in sources if not source.is_local]
+    names = [name for source in remote for name in ([source.name] if source.name else hub_names(Path(str(source))))]
+    names += [task.name for task in load_tasks([source for source in sources if source.is_local])]
+    asked.check_tasks(names)
+    return names
+
+
+def _awaited(missing: list[str | Path]) -> bool:
     for source in missing:
         logger.warning(f"{source} does not exist. The plan does without it, but `isoflop run` will need it.")
     return bool(missing)
-
-
-def _fit(asked: Design, sources: list[str | Path], scratch: Path) -> tuple[dict[str, PretrainConfig], dict[str, int]]:
-    """Each arm's config for its tokenizer, and the corpus's size in that tokenizer's tokens."""
-    configs, tokens, sizes = {}, {}, {}
-    for name, request in asked.arms.items():
-        if sources:
-            corpus = Corpus(sources, scratch)
-            tokenizer = request.choose_tokenizer(corpus)
-            if tokenizer.hash not in sizes:
-                sizes[tokenizer.hash] = corpus.estimate_tokens(tokenizer)
-            configs[name], tokens[name] = request.fitted(tokenizer), sizes[tokenizer.hash]
-        else:
-            configs[name] = request.without_corpus()
-    return configs, tokens
 
 
 def _differences(configs: Mapping[str, PretrainConfig]) -> dict[str, dict[str, Any]]:

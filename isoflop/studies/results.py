@@ -2,18 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from isoflop.errors import UserError
 from isoflop.runs.folder import RunFolder
-from isoflop.studies.manifest import CONTROL, Cell, Finetune, Manifest, TaskEntry, format_flops, read_manifest
+from isoflop.studies.manifest import CONTROL, Cell, Finetune, Manifest, TaskEntry, Value, format_flops, read_manifest
 from isoflop.studies.statistics import pooled_deviation
 from isoflop.studies.status import finite, run_state
 
 BUDGET_TOLERANCE = 0.01
+CURVE_ROWS = 200  # of a longer log, a figure shows only so many, and those with a validation
+UNFINISHED = ("pending", "running", "interrupted")
 
 
 @dataclass(frozen=True)
@@ -46,17 +49,45 @@ class CellResult:
         return {run.finetune.seed: run.value for run in runs if run.value is not None}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Group:
-    """One arm at one budget, with a cell for each pre-training seed."""
+    """One arm at one budget and one point of the sweep, with a cell for each pre-training seed."""
 
-    arm: str
-    budget: float
     cells: tuple[CellResult, ...]
+    _scores: dict[tuple[TaskEntry, ...], dict[int, float]] = field(default_factory=dict)
+
+    @property
+    def plan(self) -> Cell:
+        """The first seed's, which has all but its seed and folders in common with the others'."""
+        return self.cells[0].cell
+
+    @property
+    def arm(self) -> str:
+        return self.plan.arm
+
+    @cached_property
+    def name(self) -> str:
+        return self.plan.name
+
+    @property
+    def budget(self) -> float:
+        return self.plan.budget
+
+    @property
+    def swept(self) -> dict[str, Value]:
+        return self.plan.swept
 
     def scores(self, tasks: Sequence[TaskEntry]) -> dict[int, float]:
         """By pre-training seed, the mean over `tasks` of the mean over fine-tunes. A seed lacking a task has none."""
-        return {seed: fmean(fmean(task.values()) for task in by_task) for seed, by_task in self._complete(tasks)}
+        if (key := tuple(tasks)) not in self._scores:
+            complete = self._complete(tasks)
+            self._scores[key] = {seed: fmean(fmean(task.values()) for task in by_task) for seed, by_task in complete}
+        return self._scores[key]
+
+    def losses(self) -> dict[int, float]:
+        """By pre-training seed, the last validation loss."""
+        losses = {cell.cell.seed: finite(cell.result.get("metrics", {}).get("loss")) for cell in self.cells}
+        return {seed: loss for seed, loss in losses.items() if loss is not None}
 
     def finetune_deviation(self, tasks: Sequence[TaskEntry]) -> float | None:
         """How much the score moves with the fine-tuning seed, while the pre-trained model stays the same."""
@@ -74,25 +105,38 @@ class Group:
 @dataclass(frozen=True)
 class Results:
     manifest: Manifest
-    groups: tuple[Group, ...]  # the control first, then by budget, then in the study's order of arms
+    groups: tuple[Group, ...]  # the controls first, then by budget, then in the study's order of arms
 
-    @property
+    @cached_property
     def cells(self) -> list[CellResult]:
         return [cell for group in self.groups for cell in group.cells]
 
-    @property
-    def control(self) -> Group | None:
-        return next((group for group in self.groups if group.arm == CONTROL), None)
+    @cached_property
+    def controls(self) -> dict[str, Group]:
+        """By the qualifier that a cell names as its `control`."""
+        return {group.plan.qualifier: group for group in self.groups if group.arm == CONTROL}
 
-    @property
+    @cached_property
     def pretrained(self) -> list[Group]:
         return [group for group in self.groups if group.arm != CONTROL]
 
-    @property
+    @cached_property
     def arms(self) -> list[str]:
         return list(dict.fromkeys(group.arm for group in self.pretrained))
 
+    @cached_property
+    def swept(self) -> list[str]:
+        return list(dict.fromkeys(key for group in self.pretrained for key in group.swept))
+
+    @cached_property
+    def tuned(self) -> list[str]:
+        return list(dict.fromkeys(key for cell in self.manifest.all_cells() for key in cell.tuned))
+
     @property
+    def complete(self) -> bool:
+        return not any(state in UNFINISHED for _, _, state in self.shortfalls())
+
+    @cached_property
     def budgets(self) -> list[float]:
         return sorted({group.budget for group in self.pretrained})
 
@@ -110,8 +154,8 @@ def read_results(study_folder: Path) -> Results:
     manifest = read_manifest(study_folder)
     cells = defaultdict(list)
     for cell in sorted(manifest.cells, key=lambda cell: cell.budget):
-        cells[cell.arm, cell.budget].append(_read_cell(study_folder, manifest, cell))
-    results = Results(manifest, tuple(Group(arm, budget, tuple(group)) for (arm, budget), group in cells.items()))
+        cells[cell.name, cell.budget].append(_read_cell(study_folder, manifest, cell))
+    results = Results(manifest, tuple(Group(tuple(group)) for group in cells.values()))
     _require_same_inputs(results)
     _require_equal_compute(results)
     return results
@@ -125,7 +169,13 @@ def _read_cell(study_folder: Path, manifest: Manifest, cell: Cell) -> CellResult
         _read_finetune(study_folder, finetune, main_metrics[finetune.task], skipped=state == "diverged")
         for finetune in cell.finetunes
     )
-    return CellResult(cell, state, run.result() or {}, (run.provenance() or {}).get("corpus"), run.metrics(), finetunes)
+    curve = _thinned(run.metrics())
+    return CellResult(cell, state, run.result() or {}, (run.provenance() or {}).get("corpus"), curve, finetunes)
+
+
+def _thinned(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    stride = len(rows) // CURVE_ROWS + 1
+    return [row for index, row in enumerate(rows) if index % stride == 0 or "validation_loss" in row or row is rows[-1]]
 
 
 def _read_finetune(study_folder: Path, finetune: Finetune, main_metric: str, skipped: bool) -> FinetuneResult:
@@ -142,8 +192,12 @@ def _read_finetune(study_folder: Path, finetune: Finetune, main_metric: str, ski
 
 def _require_same_inputs(results: Results) -> None:
     cells = [cell for group in results.pretrained for cell in group.cells]
-    _require_same("corpus", ((cell.cell.folder, cell.cell.corpus) for cell in cells))
-    _require_same("corpus", ((cell.cell.folder, cell.corpus_hash) for cell in cells))
+    texts, stores = defaultdict(list), defaultdict(list)
+    for cell in cells:
+        texts[cell.cell.swept.get("corpus")].append((cell.cell.folder, cell.cell.corpus))
+        stores[cell.cell.store].append((cell.cell.folder, cell.corpus_hash))
+    for alike in (*texts.values(), *stores.values()):
+        _require_same("corpus", alike)
     conventions = [(cell.cell.folder, cell.result.get("convention")) for cell in cells]
     _require_same("FLOP convention", [("the study", results.manifest.convention), *conventions])
     for task in results.manifest.tasks:
@@ -162,7 +216,7 @@ def _require_same(what: str, values: Iterable[tuple[str, str | None]]) -> None:
 
 def _require_equal_compute(results: Results) -> None:
     for budget in results.budgets:
-        spent = [(cell.flops, cell.cell.arm) for cell in results.cells if cell.cell.budget == budget]
+        spent = [(cell.flops, cell.cell.name) for cell in results.cells if cell.cell.budget == budget]
         (least, poorest), (most, richest) = min(spent), max(spent)
         if least < most * (1 - BUDGET_TOLERANCE):
             raise UserError(

@@ -1,90 +1,36 @@
-"""Runs a study on this machine, from raw text to the report."""
+"""Runs a study, a shard of it or single jobs in this process, from raw text to the report."""
 
 import logging
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from isoflop.files import digest, require_unused, undone_on_mistake
+from isoflop.errors import Busy, UserError, unknown
+from isoflop.files import as_path, require_unused, undone_on_mistake
+from isoflop.settings import require
+from isoflop.studies import jobs
+from isoflop.studies.budgets import without_rate
 from isoflop.studies.definition import Sources
-from isoflop.studies.design import Design, design, paths
-from isoflop.studies.manifest import (
-    CONTROL,
-    FILE_NAME,
-    Cell,
-    Finetune,
-    Manifest,
-    TaskEntry,
-    format_flops,
-    write_manifest,
-)
-from isoflop.studies.report import Report, report
-from isoflop.tasks.finetuning import Finetuning
-from isoflop.tasks.sources import load_tasks
-from isoflop.tasks.task import Task
-from isoflop.training.corpus import Corpus
+from isoflop.studies.design import Design, design
+from isoflop.studies.jobs import Slot, Stage, shard_jobs, stages
+from isoflop.studies.manifest import FILE_NAME, Manifest, write_manifest
+from isoflop.studies.report import Report, report, summary
+from isoflop.studies.results import read_results
+from isoflop.studies.tuning import read_search
+from isoflop.studies.work import Inputs, Work
+from isoflop.training import hosts
+from isoflop.training.claims import on_first
 from isoflop.training.devices import choose_devices
-from isoflop.training.loading import fingerprint, load
-from isoflop.training.pretraining import Pretraining
+
+__all__ = ["Stage", "run", "run_jobs", "shard_jobs", "stages"]
 
 logger = logging.getLogger(__name__)
 
 DATA = "data"
-
-
-@dataclass(frozen=True)
-class Work:
-    """One cell's runs. The control has an arm's model and tokenizer, and skips its pre-training."""
-
-    cell: Cell
-    pretraining: Pretraining
-    finetunings: list[Finetuning]
-
-    def run(self, out: Path, finetune: bool = True) -> None:
-        cell, start = self.cell, self.pretraining.start
-        if cell.arm == CONTROL:
-            label, weights = f"{CONTROL} seed {cell.seed}", lambda: start.parameters if start else {}
-        else:
-            label = f"{cell.arm} {format_flops(cell.budget)} seed {cell.seed}"
-            weights = cache(lambda: load(out / cell.folder).parameters)
-            if self.pretraining.run(out / cell.folder, label)["state"] == "diverged":
-                return
-        if not finetune:
-            return
-        for entry, finetuning in zip(cell.finetunes, self.finetunings, strict=True):
-            finetuning.run(out / entry.folder, f"{label}, {entry.task} {entry.seed}", weights, keep_weights=False)
-
-
-@dataclass(frozen=True)
-class Stage:
-    """Jobs that are independent of each other, and need only the earlier stages."""
-
-    name: str
-    jobs: int
-    distributed: bool = False  # whether several hosts can share one job
-    paired: bool = False  # whether job I needs, of the stage before, only job I
-
-
-def stages(asked: Design) -> list[Stage]:
-    """In order of dependency. Reads no data and traces nothing."""
-    cells = len(asked.seeds) * (1 + len(asked.arms) * max(1, len(asked.budgets)))
-    pretrain, finetune = Stage("pretrain", cells, distributed=True), Stage("finetune", cells, paired=True)
-    return [Stage("prepare", 1), pretrain, finetune, Stage("report", 1)]
-
-
-def run_jobs(asked: Design, out: str | Path, stage: str, indices: Iterable[int]) -> None:
-    """Does these jobs of a stage in this process. A finished job is skipped."""
-    out = Path(out)
-    if stage == "report":
-        report(out)
-        return
-    works = _prepare(asked, out)
-    for index in indices if stage != "prepare" else ():
-        works[index].run(out, finetune=stage == "finetune")
+SECONDS_BETWEEN_TRIES = 2
 
 
 def run(
@@ -95,72 +41,137 @@ def run(
     tasks: Sources | None = None,
     shard: tuple[int, int] | None = None,
 ) -> Report:
-    """Runs whatever of a study is not yet in `out`, and writes its report. Everything is checked before training."""
-    out, (index, count) = Path(out), shard or (0, 1)
-    for work in _prepare(design(study, overrides, corpus, tasks), out)[index::count]:
-        work.run(out)
-    return report(out)
+    """Runs whatever of a study is not yet in `out`, and writes its report. Everything is checked before training.
+
+    `shard=(I, N)` runs only the I-th of N parts, counted from 0.
+    """
+    asked, (index, count) = design(study, overrides, corpus, tasks), shard or (0, 1)
+    runner, slots = _Runner(asked, as_path(out)), jobs.shard_cells(asked, (index, count))
+    on_first(runner.prepare)
+    if not slots:
+        logger.warning(f"Shard {index}/{count} has nothing to do. Cells that one search tunes stay in one shard.")
+    _finish(runner.train, jobs.trials(asked, slots))
+    _finish(runner.train, slots)
+    return runner.report(others_are_running=count > 1)
 
 
-def _prepare(asked: Design, out: Path) -> list[Work]:
-    if not (out / FILE_NAME).exists():
-        require_unused(out, apart_from=DATA)
-    for request in asked.arms.values():
-        choose_devices(request.config.model, request.config.batch, request.execution)
-    with undone_on_mistake(out / DATA):
-        texts = Corpus(paths(asked.corpus, out / DATA), out / DATA)
-        loaded = load_tasks(paths(asked.tasks, out / DATA))
-        asked.check_tasks([task.name for task in loaded])
-        for task, request in product(loaded, asked.arms.values()):  # as much as can be, before the slow tokenising
-            choose_devices(request.config.model, asked.finetune_config(task).batch, request.execution)
-        works = _works(asked, texts, loaded)
-    if not loaded:
-        logger.warning("The study has no tasks, so it will give no verdict. They can be added later with --tasks.")
-    entries = tuple(TaskEntry(task.name, task.metrics[0], task.hash) for task in loaded)
-    convention = works[0].pretraining.config.convention
-    write_manifest(out, Manifest(asked.name, convention, entries, tuple(work.cell for work in works)))
-    return works
-
-
-def _works(asked: Design, corpus: Corpus, tasks: Sequence[Task]) -> list[Work]:
-    """Cheap cells come first, so that an early report already compares whole budgets."""
-    tokenizers = {name: request.choose_tokenizer(corpus) for name, request in asked.arms.items()}
-    ladder = asked.ladder({name: request.fitted(tokenizers[name]) for name, request in asked.arms.items()})
-    stores = {name: corpus.store(tokenizer) for name, tokenizer in tokenizers.items()}
-    works, controls = [], {}
-    for budget, arms in ladder.items():
-        for seed in asked.seeds:
-            for name, config in arms.items():
-                request = asked.arms[name]
-                pretraining = Pretraining(replace(config, seed=seed), stores[name], request.execution, request.start)
-                pretraining.check()
-                if seed not in controls:
-                    controls[seed] = _work(asked, CONTROL, 0.0, pretraining, tasks)
-                works.append(_work(asked, name, budget, pretraining, tasks))
-    return [*controls.values(), *works]
-
-
-def _work(asked: Design, arm: str, budget: float, pretraining: Pretraining, tasks: Sequence[Task]) -> Work:
-    config, store = pretraining.config, pretraining.store
-    if arm == CONTROL:
-        start = fingerprint(pretraining.start) if pretraining.start else "random"
-        cell = Cell(arm, 0.0, 0.0, config.seed, 0, "", f"runs/{CONTROL}-seed{config.seed}", ())
+def run_jobs(asked: Design, out: str | Path, stage: str, indices: Iterable[int]) -> None:
+    """Does these jobs of one of the study's `stages` in this process. A finished job is skipped."""
+    counts, indices, runner = (
+        {each.name: each.jobs for each in stages(asked)},
+        list(indices),
+        _Runner(asked, as_path(out)),
+    )
+    if stage not in counts:
+        raise unknown("stage", stage, counts)
+    require(all(0 <= index < counts[stage] for index in indices), f"The jobs of {stage} are 0 to {counts[stage] - 1}.")
+    if stage == "prepare":
+        on_first(runner.prepare)
+    elif stage == "report":
+        runner.report()
     else:
-        start = digest(pretraining.record)
-        folder = f"runs/{_safe(arm)}-{format_flops(budget)}-seed{config.seed}-{start[:10]}"
-        text = store.manifest["inputs"]["corpus"]  # arms may cut the same text into different tokens
-        cell = Cell(arm, budget, config.flops, config.seed, config.step_count(), text, folder, ())
-    entries, finetunings = [], []
-    for task in tasks:
-        for seed in asked.finetune_seeds:
-            settings = asked.finetune_config(task, config.seed, seed)
-            finetuning = Finetuning(settings, task, config.model, pretraining.tokenizer, start, pretraining.execution)
-            finetuning.check()
-            name = f"{task.name}-seed{seed}-{digest(finetuning.record)[:10]}"
-            entries.append(Finetune(task.name, seed, f"{cell.folder}/finetunes/{name}"))
-            finetunings.append(finetuning)
-    return Work(replace(cell, finetunes=tuple(entries)), pretraining, finetunings)
+        require((runner.out / FILE_NAME).exists(), f"The study in {out} is not prepared. Run it again.")
+        listed = jobs.stage_jobs(asked, stage)
+        step = runner.pretrain if stage.endswith("pretrain") else runner.finetune
+        _finish(step, [slot for index in indices for slot in listed[index]])
 
 
-def _safe(name: str) -> str:
-    return re.sub(r"[^\w-]+", "_", name)[:40]
+def _finish(step: Callable[[Slot], None], slots: Sequence[Slot]) -> None:
+    """Leaves for last what another process holds, and then waits until that one finishes it or dies."""
+
+    def is_busy(slot: Slot) -> bool:
+        try:
+            step(slot)
+        except Busy:
+            return True
+        return False
+
+    if slots := list(filter(is_busy, slots)):
+        logger.info(f"Waiting for another process, which holds {len(slots)} of the runs")
+    while slots:
+        time.sleep(SECONDS_BETWEEN_TRIES)
+        slots = list(filter(is_busy, slots))
+
+
+class _Runner:
+    def __init__(self, asked: Design, out: Path) -> None:
+        self.asked, self.out, self.inputs = asked, out, Inputs(asked, out / DATA)
+
+    def prepare(self) -> None:
+        """Makes the tokenizers and token stores, checks every run, and writes study.json."""
+        asked, inputs, slots = self.asked, self.inputs, jobs.cells(self.asked)
+        if not (self.out / FILE_NAME).exists():
+            try:
+                require_unused(self.out, apart_from=DATA)
+            except UserError:
+                if not (self.out / FILE_NAME).exists():  # or another launch has just written it
+                    raise
+        with undone_on_mistake(inputs.folder):
+            self._check()
+            cells = tuple(Work(inputs, each).cell for slot in slots for each in jobs.candidates(slot))
+            trials = tuple(Work(inputs, slot).cell for slot in jobs.trials(asked, slots))
+        if not inputs.tasks:
+            logger.warning("The study has no tasks, so it will give no verdict. They can be added later with --tasks.")
+        manifest = Manifest(asked.name, asked.convention, inputs.task_entries, cells, trials, bool(asked.budgets))
+        write_manifest(self.out, manifest)
+
+    def _check(self) -> None:
+        """As much as can be comes before the slow tokenising."""
+        asked, inputs = self.asked, self.inputs
+        for setup in asked.setups:
+            choose_devices(setup.request.config.model, setup.request.config.batch, setup.request.execution)
+            inputs.corpus(setup)
+        asked.check_tasks([task.name for task in inputs.tasks])
+        for task, setup in product(inputs.tasks, asked.setups):
+            choose_devices(setup.request.config.model, setup.finetune_config(task).batch, setup.request.execution)
+        inputs.budgets.check()
+        for variant in asked.trained:
+            for setup in variant.setups:
+                work = Work(inputs, Slot(variant, min(asked.budgets, default=None), asked.seeds[0], setup))
+                step = (without_rate(work.pretraining.config), setup.request.execution, setup.request.start)
+                inputs.once((*step, inputs.store(setup).hash), work.pretraining.check)
+                for finetuning in work.finetunings.values():
+                    inputs.once((setup.control_key, setup.request.execution, finetuning.task.name), finetuning.check)
+                require(
+                    len(variant.setups) == 1 or inputs.tasks or inputs.store(setup).tokens("validation"),
+                    "Tuning needs tasks, or a corpus with a validation split, which takes more than one document.",
+                )
+
+    def train(self, slot: Slot) -> None:
+        work = self._work(slot)
+        work.pretrain(self.out)
+        work.finetune(self.out)
+
+    def pretrain(self, slot: Slot) -> None:
+        if not slot.is_control:
+            self._work(slot).pretrain(self.out)
+
+    def finetune(self, slot: Slot) -> None:
+        work = self._work(slot)
+        require(work.pretraining_result(self.out), f"{work.cell.label} is not pre-trained yet. Run the study again.")
+        work.finetune(self.out)
+
+    def report(self, others_are_running: bool = False) -> Report:
+        hosts.wait_for_all()
+        if not hosts.is_first():
+            return summary(self.out)
+        written = report(self.out)
+        # The last shard may have ended meanwhile, and this partial report may have replaced its whole one.
+        if others_are_running and not written.complete and read_results(self.out).complete:
+            return report(self.out)
+        return written
+
+    def _work(self, slot: Slot) -> Work:
+        """With the settings that tuning has chosen."""
+        if slot.trial or len(slot.variant.setups) == 1:
+            return Work(self.inputs, slot)
+        key = ("winner", slot.variant, jobs.tuned_at(self.asked, slot))
+        winner = self.inputs.once(key, lambda: on_first(lambda: self._winner(slot)))
+        return Work(self.inputs, replace(slot, setup=slot.variant.setups[winner]))
+
+    def _winner(self, slot: Slot) -> int:
+        trials = [Work(self.inputs, trial).cell for trial in jobs.trials(self.asked, [slot])]
+        winner = read_search(self.out, trials, self.inputs.task_entries).winner
+        require(winner, f"The tuning of {slot.variant.name} has not finished. Run the study again.")
+        assert winner
+        return trials.index(winner.cell)

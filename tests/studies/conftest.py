@@ -59,6 +59,17 @@ def synthetic_study(tmp_path):
 
 
 @pytest.fixture
+def write_study_file(tmp_path):
+    def call(*lines):
+        start = ["config = study('modern-micro')", "config.arms = {'mlm': arm('mlm')}"]
+        body = "".join(f"    {line}\n" for line in (*start, *lines, "return config"))
+        (tmp_path / "study.py").write_text(f"from isoflop import arm, study\ndef get_config(long=True):\n{body}")
+        return tmp_path / "study.py"
+
+    return call
+
+
+@pytest.fixture
 def edit_json():
     def edit(path, **changes):
         path.write_text(json.dumps(json.loads(path.read_text()) | changes))

@@ -6,27 +6,16 @@ from isoflop.studies.design import design
 from isoflop.tasks.sources import load_tasks
 
 
-@pytest.fixture
-def write(tmp_path):
-    def call(*lines):
-        start = ["config = study('modern-micro')", "config.arms = {'mlm': arm('mlm')}"]
-        body = "".join(f"    {line}\n" for line in (*start, *lines, "return config"))
-        (tmp_path / "study.py").write_text(f"from isoflop import arm, study\ndef get_config(long=True):\n{body}")
-        return tmp_path / "study.py"
-
-    return call
-
-
-def test_an_override_replaces_a_size_in_another_unit(write, toy):
-    study = write("config.steps, config.finetune.steps = 7, 150", "config.finetune.tagging.steps = 9")
+def test_an_override_replaces_a_size_in_another_unit(write_study_file, toy):
+    study = write_study_file("config.steps, config.finetune.steps = 7, 150", "config.finetune.tagging.steps = 9")
     asked = design(study, {"budgets": "1e12", "finetune.epochs": "5"}, None, None)
     assert asked.budgets == (1e12,)
-    configs = map(asked.finetune_config, load_tasks([toy / "tasks/mood", toy / "tasks/tags"]))
+    configs = map(asked.setups[0].finetune_config, load_tasks([toy / "tasks/mood", toy / "tasks/tags"]))
     assert [(config.epochs, config.steps) for config in configs] == [(5, None), (None, 9)]
 
 
-def test_a_parameter_takes_the_type_of_its_default(write):
-    study = write("config.steps = 100 if long else 10", "config.optimizer.schedule.kind = 'cosine'")
+def test_a_parameter_takes_the_type_of_its_default(write_study_file):
+    study = write_study_file("config.steps = 100 if long else 10", "config.optimizer.schedule.kind = 'cosine'")
     config = design(study, {"long": "false"}, None, None).arms["mlm"].config
     assert (config.steps, config.optimizer.schedule.kind) == (10, "cosine")
 
@@ -36,17 +25,16 @@ def test_a_parameter_takes_the_type_of_its_default(write):
     [
         ("config.model.layers = 4", r"study\.py, line 6: AttributeError"),
         ("config.seeds = [", "SyntaxError"),
-        ("config.sweep = {'objective.mask_rate': [0.15, 0.3]}", "has no sweep"),
         ("config.arms = [arm('mlm')]", "no named arms"),
         ("config.arms = {'mlm': arm(dict)}", "is not an objective"),
         ("config.tasks = ['glue/sst3']", "Did you mean 'sst2'"),
     ],
 )
-def test_a_mistake_in_the_file_gets_one_message(write, line, message):
+def test_a_mistake_in_the_file_gets_one_message(write_study_file, line, message):
     with pytest.raises(UserError, match=message):
-        isoflop.plan(write("config.budgets = [1e12]", line))
+        isoflop.plan(write_study_file("config.budgets = [1e12]", line))
 
 
-def test_a_plan_needs_the_data_that_it_is_given(write):
+def test_a_plan_needs_the_data_that_it_is_given(write_study_file):
     with pytest.raises(UserError, match="nowhere does not exist"):
-        isoflop.plan(write("config.budgets = [1e12]"), corpus=["nowhere"])
+        isoflop.plan(write_study_file("config.budgets = [1e12]"), corpus=["nowhere"])

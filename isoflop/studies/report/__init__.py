@@ -6,15 +6,17 @@ from pathlib import Path
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
+from isoflop.files import as_path, remove, write_bytes
 from isoflop.studies.report import formats
+from isoflop.studies.report.ablations import ablation_tables
 from isoflop.studies.report.content import build_document
 from isoflop.studies.report.document import Document
-from isoflop.studies.report.figures import draw_figures
+from isoflop.studies.report.figures import NAMES, draw_figures
 from isoflop.studies.report.scores_csv import scores_csv
 from isoflop.studies.report.tables import task_table
 from isoflop.studies.results import read_results
 
-__all__ = ["Report", "report"]
+__all__ = ["Report", "report", "summary"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Report:
 
     folder: Path
     document: Document
+    complete: bool  # whether every run has ended
 
     @property
     def verdict(self) -> str:
@@ -35,16 +38,29 @@ class Report:
 
 def report(study_folder: Path | str) -> Report:
     """Writes `report/` in the study's folder. Raises UserError if the arms cannot fairly be compared."""
-    results = read_results(Path(study_folder))
-    folder = Path(study_folder) / "report"
-    folder.mkdir(exist_ok=True)
-    document = build_document(results, draw_figures(results, folder))
-    files = {
+    results, folder = read_results(as_path(study_folder)), as_path(study_folder) / "report"
+    pictures, ablations = draw_figures(results), ablation_tables(results)
+    document = build_document(results, pictures)
+    texts = {
         "results.csv": scores_csv(results),
         "report.md": formats.markdown(document),
-        "report.html": formats.html_page(document, folder),
+        "report.html": formats.html_page(document),
         "table.tex": formats.latex(task_table(results)),
+        **{f"{name}.tex": formats.latex(table) for name, table in ablations.items()},
     }
-    for name, text in files.items():
-        (folder / name).write_text(text, encoding="utf-8")
-    return Report(folder, document)
+    files = {name: text.encode() for name, text in texts.items()}
+    for name, picture in pictures.items():
+        files |= {f"{name}.png": picture.png, f"{name}.pdf": picture.pdf}
+    folder.mkdir(exist_ok=True)
+    for name, content in files.items():
+        write_bytes(folder / name, content)
+    for path in list(folder.iterdir()):
+        if NAMES.fullmatch(path.name) and path.name not in files:  # left by an earlier, wider study
+            remove(path)
+    return Report(folder, document, results.complete)
+
+
+def summary(study_folder: Path) -> Report:
+    """The report without its figures, for a process that must write nothing."""
+    results = read_results(study_folder)
+    return Report(study_folder / "report", build_document(results, {}), results.complete)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from itertools import combinations
 
 from isoflop.studies.manifest import CONTROL, format_flops
-from isoflop.studies.results import Group, Results
+from isoflop.studies.report.series import all_series
+from isoflop.studies.results import UNFINISHED, Group, Results
 from isoflop.studies.statistics import ALPHA, Estimate, holm, paired_difference
 
 
@@ -21,25 +22,37 @@ class Comparison:
     def winner(self) -> str | None:
         if self.difference is None or self.adjusted_p is None or self.adjusted_p >= ALPHA:
             return None
-        return self.first.arm if self.difference.mean > 0 else self.second.arm
+        return self.first.name if self.difference.mean > 0 else self.second.name
 
     def lead(self, arm: str) -> float:
         """How far `arm` is ahead in this comparison; 0 if it takes no part."""
-        sign = (arm == self.first.arm) - (arm == self.second.arm)
+        sign = (arm == self.first.name) - (arm == self.second.name)
         return sign * self.difference.mean if self.difference else 0.0
 
     def rival(self, arm: str) -> str:
-        return self.second.arm if arm == self.first.arm else self.first.arm
+        return self.second.name if arm == self.first.name else self.first.name
 
 
 def between_arms(results: Results) -> list[Comparison]:
-    pairs = [(first, second) for first, second in combinations(results.pretrained, 2) if first.budget == second.budget]
+    """Each pair of arms, at each budget and each point of the sweep."""
+    pairs = [
+        (first, second)
+        for budget in results.budgets
+        for first, second in combinations([group for group in results.pretrained if group.budget == budget], 2)
+        if first.arm != second.arm and all(second.swept.get(key, value) == value for key, value in first.swept.items())
+    ]
     return _compare(results, pairs)
 
 
 def against_control(results: Results) -> list[Comparison]:
-    control = results.control
-    return _compare(results, [(group, control) for group in results.pretrained] if control else [])
+    controlled = [group for group in results.pretrained if group.plan.control in results.controls]
+    return _compare(results, [(group, results.controls[group.plan.control]) for group in controlled])
+
+
+def between_values(results: Results) -> list[Comparison]:
+    """Each value of a swept setting against its first, with all else the same."""
+    series = [list(each.groups.values()) for key in results.swept for each in all_series(results, key)]
+    return _compare(results, list(dict.fromkeys((group, first) for first, *others in series for group in others)))
 
 
 def _compare(results: Results, pairs: Sequence[tuple[Group, Group]]) -> list[Comparison]:
@@ -55,8 +68,12 @@ def _compare(results: Results, pairs: Sequence[tuple[Group, Group]]) -> list[Com
 
 
 def verdict(results: Results) -> str:
-    """One sentence on the arms against each other or, if there is only one, on that arm against the control."""
-    comparisons = between_arms(results) or against_control(results)
+    """One sentence on the arms against each other. A lone arm is judged on its sweep, or else against the control."""
+    comparisons = (
+        between_arms(results)
+        or [pair for pair in between_values(results) if 0 < pair.first.budget == pair.second.budget]
+        or against_control(results)
+    )
     tested = [comparison for comparison in comparisons if comparison.adjusted_p is not None]
     if not results.manifest.tasks:
         sentence = "no verdict: the study has no tasks, and only downstream scores compare objectives"
@@ -88,28 +105,51 @@ def _findings(tested: Sequence[Comparison]) -> str:
 
 
 def _outcome(comparisons: Sequence[Comparison]) -> str:
+    swept = any(group.swept for pair in comparisons for group in (pair.first, pair.second))
+    if swept and len(comparisons) > 1 and comparisons[0].first.arm != comparisons[0].second.arm:
+        return _tally(comparisons)
+    leads: dict[str, float] = defaultdict(float)
+    for pair in comparisons:
+        for name in (pair.first.name, pair.second.name):
+            leads[name] += pair.lead(name)
     winners = [comparison.winner for comparison in comparisons if comparison.winner]
     if not winners:
-        arms = dict.fromkeys(group.arm for pair in comparisons for group in (pair.first, pair.second))
-        return f"no difference was shown between {_names(arms)}"
-    leader = max(winners, key=lambda arm: sum(pair.lead(arm) for pair in comparisons))
-    own = [pair for pair in comparisons if leader in (pair.first.arm, pair.second.arm)]
+        return f"no difference was shown between {_names(leads)}"
+    leader = max(winners, key=leads.__getitem__)
+    own = [pair for pair in comparisons if leader in (pair.first.name, pair.second.name)]
     outcome = f"{_names([leader])} beats {_names(pair.rival(leader) for pair in own if pair.winner == leader)}"
     if level := [pair.rival(leader) for pair in own if pair.winner is None]:
         outcome += f", but no difference was shown between it and {_names(level, 'or')}"
     return outcome
 
 
+def _tally(comparisons: Sequence[Comparison]) -> str:
+    """Counts each arm's wins over the points of the sweep, so that a reversal at one of them is never hidden."""
+    met = Counter(frozenset((pair.first.arm, pair.second.arm)) for pair in comparisons)
+    wins = Counter(
+        (pair.first.arm, pair.second.arm)[:: 1 if pair.winner == pair.first.name else -1]
+        for pair in comparisons
+        if pair.winner
+    )
+    if not wins:
+        arms = dict.fromkeys(group.arm for pair in comparisons for group in (pair.first, pair.second))
+        return f"no difference was shown between {_names(arms)} at any point of the sweep"
+    return listing(
+        f"{_names(arms[:1])} beats {_names(arms[1:])} at {count} of {plural(met[frozenset(arms)], 'sweep point')}"
+        for arms, count in wins.most_common()
+    )
+
+
 def _evidence(comparison: Comparison) -> str:
     difference = comparison.difference
     assert difference is not None and difference.margin is not None
-    gap = comparison.lead(comparison.winner or comparison.first.arm)
+    gap = comparison.lead(comparison.winner or comparison.first.name)
     low, high = gap - difference.margin, gap + difference.margin
     evidence = f"{100 * gap:+.1f} points, 95% interval {100 * low:+.1f} to {100 * high:+.1f}, {difference.n} seeds"
     if comparison.winner:
         return evidence
     correction = "" if low <= 0 <= high else f", but p = {comparison.adjusted_p:.2g} after Holm's correction"
-    return f"{comparison.first.arm} − {comparison.second.arm} = {evidence}{correction}"
+    return f"{comparison.first.name} − {comparison.second.name} = {evidence}{correction}"
 
 
 def _caveat(results: Results) -> str:
@@ -117,9 +157,12 @@ def _caveat(results: Results) -> str:
     counts = {
         "diverged": states["diverged"],
         "gave no score": states["unscored"],
-        "had not finished": states["pending"] + states["running"] + states["interrupted"],
+        "had not finished": sum(states[state] for state in UNFINISHED),
     }
     parts = [f"{plural(count, 'run')} {what}" for what, count in counts.items() if count]
+    searches = results.manifest.searches.values()
+    if edges := sum(bool(search.winner and search.edges(search.winner)) for search in searches):
+        parts.append(f"{edges} of {len(searches)} tuning winners {'lies' if edges == 1 else 'lie'} at the grid's edge")
     return f"; {listing(parts)}" if parts else ""
 
 

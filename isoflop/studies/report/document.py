@@ -1,6 +1,6 @@
 """A report's content, in no particular format. Every string is plain text, which each format escapes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,9 @@ class Table:
 class Picture:
     title: str
     caption: str
-    file: str  # a PNG in the report's folder
+    name: str  # of its files in the report's folder
+    png: bytes = field(repr=False)
+    pdf: bytes = field(repr=False)
 
 
 @dataclass(frozen=True)

@@ -2,25 +2,23 @@
 
 import base64
 import html
-import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from importlib.resources import files
-from pathlib import Path
 from string import Template
 
 import rich.table
-from markdown_it import MarkdownIt
 from rich import box
 from rich.cells import cell_len
-from rich.console import Console, RenderableType
+from rich.console import RenderableType
 from rich.text import Text
 
 from isoflop.studies.report.document import Document, Picture, Table
 
 # The widest tables, in characters, that a web page and a printed page hold.
 PAGE_WIDTH, PAPER_WIDTH = 110, 88
+TERMINAL_ROWS = 100
 # An underscore inside a word is not markup, and reads better left alone.
 MARKDOWN_SPECIALS = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
 LATEX_ESCAPES = str.maketrans(
@@ -36,8 +34,9 @@ def terminal(document: Document, width: int) -> Iterator[RenderableType]:
     for section in document.sections:
         if isinstance(section, Table) and not section.detail:
             yield Text(section.title, style="bold cyan")
-            for part in _split(section, width):
-                yield _layout(part, _one_line, box.SIMPLE_HEAD)
+            yield from map(_layout, _split(replace(section, rows=section.rows[:TERMINAL_ROWS]), width))
+            if len(section.rows) > TERMINAL_ROWS:
+                yield Text(f"The full report has all {len(section.rows):,} rows.")
             yield Text(_one_line(section.caption) + "\n", style="dim")
     yield Text.assemble(("Verdict. ", "bold cyan"), (_one_line(document.verdict), "bold"))
 
@@ -58,50 +57,70 @@ def _split(table: Table, width: int) -> Iterator[Table]:
         yield replace(table, header=header, rows=rows)
 
 
-def _layout(table: Table, escape: Callable[[str], str], lines: box.Box) -> rich.table.Table:
-    compact = lines is not box.MARKDOWN
-    layout = rich.table.Table(box=lines, show_edge=not compact, padding=(0, 1, 0, 0) if compact else (0, 1))
+def _layout(table: Table) -> rich.table.Table:
+    layout = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
     for index, header in enumerate(table.header):
-        layout.add_column(Text(escape(header)), justify="left" if index < table.labels else "right", overflow="fold")
+        layout.add_column(Text(_one_line(header)), justify="left" if index < table.labels else "right", overflow="fold")
     for row in table.rows:
-        layout.add_row(*(Text(escape(value)) for value in row))
+        layout.add_row(*(Text(_one_line(value)) for value in row))
     return layout
 
 
-def markdown(document: Document, image_address: Callable[[str], str] = str) -> str:
+def markdown(document: Document) -> str:
     parts = [f"# {_escape_markdown(document.title)}", _escape_markdown(document.summary)]
     parts.append(f"> **Verdict.** {_escape_markdown(document.verdict)}")
     for section in document.sections:
+        title = _escape_markdown(section.title)
         if isinstance(section, Picture):
-            body = f"![{section.title}]({image_address(section.file)})"
+            body = f"![{title}]({section.name}.png)"
         else:
             body = "\n\n".join(map(_markdown_table, _split(section, PAGE_WIDTH)))
-        parts += [f"## {section.title}", body, _escape_markdown(section.caption)]
+        parts += [f"## {title}", body, _escape_markdown(section.caption)]
     return "\n\n".join(parts) + "\n"
 
 
 def _markdown_table(table: Table) -> str:
-    text = io.StringIO()
-    console = Console(file=text, width=100_000, color_system=None, force_jupyter=False)
-    console.print(_layout(table, _escape_markdown, box.MARKDOWN))
-    header, rule, *rows = text.getvalue().strip().splitlines()
-    # rich aligns the source text, but does not mark the alignment for a renderer.
-    dashes = rule.strip("|").split("|")
-    rule = "|".join(column if index < table.labels else f"{column[1:]}:" for index, column in enumerate(dashes))
-    return "\n".join([header, f"|{rule}|", *rows])
+    """Not laid out by rich, which takes seconds for a thousand rows."""
+    columns = []
+    for index, column in enumerate(zip(table.header, *table.rows, strict=True)):
+        header, *values = map(_escape_markdown, column)
+        width = max(3, *map(len, [header, *values]))
+        pad, end = (str.ljust, "-") if index < table.labels else (str.rjust, ":")
+        columns.append([pad(value, width) for value in (header, end.rjust(width, "-"), *values)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
 
 
 def _escape_markdown(text: str) -> str:
     return MARKDOWN_SPECIALS.sub(r"\\\g<0>", _one_line(text))
 
 
-def html_page(document: Document, folder: Path) -> str:
-    def inline(file: str) -> str:
-        return f"data:image/png;base64,{base64.b64encode((folder / file).read_bytes()).decode()}"
-
-    body = MarkdownIt("commonmark", {"html": False}).enable("table").render(markdown(document, inline))
+def html_page(document: Document) -> str:
+    parts = [_element("h1", document.title), _element("p", document.summary)]
+    parts.append(
+        f"<blockquote><p><strong>Verdict.</strong> {html.escape(_one_line(document.verdict))}</p></blockquote>"
+    )
+    for section in document.sections:
+        if isinstance(section, Picture):
+            address = f"data:image/png;base64,{base64.b64encode(section.png).decode()}"
+            body = f'<p><img src="{address}" alt="{html.escape(section.title)}"></p>'
+        else:
+            body = "\n".join(map(_html_table, _split(section, PAGE_WIDTH)))
+        parts += [_element("h2", section.title), body, _element("p", section.caption)]
     page = Template((files("isoflop.studies.report") / "page.html").read_text(encoding="utf-8"))
-    return page.substitute(title=html.escape(document.title), body=body)
+    return page.substitute(title=html.escape(document.title), body="\n".join(parts))
+
+
+def _html_table(table: Table) -> str:
+    def line(tag: str, values: list[str]) -> str:
+        styles = ("" if index < table.labels else ' style="text-align:right"' for index in range(len(values)))
+        return f"<tr>{''.join(_element(tag, *pair) for pair in zip(values, styles, strict=True))}</tr>\n"
+
+    rows = "".join(line("td", row) for row in table.rows)
+    return f"<table>\n<thead>{line('th', table.header)}</thead>\n<tbody>\n{rows}</tbody>\n</table>"
+
+
+def _element(tag: str, text: str, attributes: str = "") -> str:
+    return f"<{tag}{attributes}>{html.escape(_one_line(text))}</{tag}>"
 
 
 def latex(table: Table) -> str:
@@ -122,4 +141,4 @@ def _escape_latex(text: str) -> str:
 
 def _one_line(text: str) -> str:
     """A line break in a name would end a table's row, and an escape code would reach the terminal."""
-    return "".join(character if character.isprintable() else " " for character in text)
+    return text if text.isprintable() else "".join(character if character.isprintable() else " " for character in text)

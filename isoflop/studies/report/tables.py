@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 
-from isoflop.studies.manifest import TaskEntry, format_flops
+from isoflop.studies.manifest import CONTROL, TaskEntry, format_flops, qualified
 from isoflop.studies.report.comparisons import Comparison, listing, plural
 from isoflop.studies.report.document import Table
 from isoflop.studies.results import Group, Results
@@ -18,11 +18,11 @@ def task_table(results: Results) -> Table:
     rows = []
     for group in results.groups:
         scores = group.scores(tasks)
-        row = [*_label(group), _share(len(scores), len(group.cells)), _interval(estimate(scores.values()))]
+        row = [*_label(group), share(len(scores), len(group.cells)), interval(estimate(scores.values()))]
         for task in tasks:
             values = group.scores([task]).values()
             own_seeds = f" (n={len(values)})" if len(values) != len(scores) else ""
-            row.append(_points(fmean(values)) + own_seeds if values else MISSING)
+            row.append(points(fmean(values)) + own_seeds if values else MISSING)
         rows.append(row)
     names = {task.metric: listing(other.name for other in tasks if other.metric == task.metric) for task in tasks}
     metrics = "; ".join(f"{metric} for {names[metric]}" for metric in names) or "no tasks"
@@ -38,8 +38,8 @@ def comparison_table(title: str, comparisons: Sequence[Comparison]) -> Table:
         [
             *_pair_label(pair),
             str(pair.difference.n if pair.difference else 0),
-            _interval(pair.difference, sign="+"),
-            MISSING if pair.adjusted_p is None else "<0.001" if pair.adjusted_p < 0.001 else f"{pair.adjusted_p:.3f}",
+            interval(pair.difference, sign="+"),
+            p_value(pair),
             _finding(pair),
         ]
         for pair in comparisons
@@ -50,9 +50,13 @@ def comparison_table(title: str, comparisons: Sequence[Comparison]) -> Table:
     return Table(title, caption, ["Pair", "FLOPs", "n", "Difference", "p", "Finding"], rows)
 
 
+def p_value(pair: Comparison) -> str:
+    return MISSING if pair.adjusted_p is None else "<0.001" if pair.adjusted_p < 0.001 else f"{pair.adjusted_p:.3f}"
+
+
 def _finding(pair: Comparison) -> str:
     if pair.winner:
-        return f"{pair.winner} is better"
+        return f"{(pair.first if pair.winner == pair.first.name else pair.second).arm} is better"
     if pair.difference is None or pair.difference.p_value is None:
         return "one seed: no verdict" if pair.difference else "no scores to pair"
     return "not shown after Holm" if pair.difference.p_value < ALPHA else "no difference shown"
@@ -62,7 +66,7 @@ def task_difference_table(comparisons: Sequence[Comparison], tasks: Sequence[Tas
     rows = []
     for pair in comparisons:
         differences = (paired_difference(pair.first.scores([task]), pair.second.scores([task])) for task in tasks)
-        rows.append([*_pair_label(pair), *(_interval(difference, sign="+") for difference in differences)])
+        rows.append([*_pair_label(pair), *(interval(difference, sign="+") for difference in differences)])
     caption = (
         "Paired differences ± the half-width of the 95% t interval. They describe: they are not corrected for "
         "their number, and no verdict rests on them."
@@ -75,9 +79,9 @@ def spread_table(results: Results) -> Table:
     rows = []
     for group in results.groups:
         scores = group.scores(tasks)
-        each_seed = "  ".join(_points(scores.get(cell.cell.seed)) for cell in group.cells)
+        each_seed = "  ".join(points(scores.get(cell.cell.seed)) for cell in group.cells)
         runs = [run for cell in group.cells for run in cell.finetunes]
-        finetunes = _share(sum(run.value is not None for run in runs), len(runs))
+        finetunes = share(sum(run.value is not None for run in runs), len(runs))
         rows.append([*_label(group), *_spreads(group, tasks), finetunes, each_seed])
     caption = (
         "Standard deviations of the score: between pre-training seeds, each the mean of its fine-tunes; and between "
@@ -116,7 +120,7 @@ def shortfall_table(results: Results) -> Table:
     for cell, task, state in results.shortfalls():
         # Thirty pending fine-tunes are one fact, but a failed one is worth its task's name.
         stage = None if task is None else f"{task} fine-tune" if state in ("diverged", "unscored") else "fine-tune"
-        by_cell.setdefault((cell.arm, cell.budget, cell.seed), Counter())[stage, state] += 1
+        by_cell.setdefault((cell.name, cell.budget, cell.seed), Counter())[stage, state] += 1
     rows = [
         [arm, format_flops(budget), str(seed), plural(count, stage) if stage else "pre-training", state]
         for (arm, budget, seed), stages in by_cell.items()
@@ -130,29 +134,32 @@ def shortfall_table(results: Results) -> Table:
 
 
 def _label(group: Group) -> list[str]:
-    return [group.arm, format_flops(group.budget)]
+    return [group.name, format_flops(group.budget)]
 
 
 def _pair_label(pair: Comparison) -> list[str]:
-    return [f"{pair.first.arm} − {pair.second.arm}", format_flops(pair.first.budget)]
+    first, second = pair.first, pair.second
+    alike = second.arm == CONTROL or first.plan.qualifier == second.plan.qualifier
+    name = qualified(f"{first.arm} − {second.arm}", first.plan.qualifier) if alike else f"{first.name} − {second.name}"
+    return [name, format_flops(first.budget)]
 
 
 def _spreads(group: Group, tasks: Sequence[TaskEntry]) -> list[str]:
     score = estimate(group.scores(tasks).values())
-    return [_points(score.deviation if score else None, ".2f"), _points(group.finetune_deviation(tasks), ".2f")]
+    return [points(score.deviation if score else None, ".2f"), points(group.finetune_deviation(tasks), ".2f")]
 
 
-def _share(done: int, planned: int) -> str:
+def share(done: int, planned: int) -> str:
     return str(done) if done == planned else f"{done} of {planned}"
 
 
-def _interval(value: Estimate | None, sign: str = "") -> str:
+def interval(value: Estimate | None, sign: str = "") -> str:
     if value is None:
         return MISSING
-    return _points(value.mean, f"{sign}z.1f") + ("" if value.margin is None else f" ± {_points(value.margin)}")
+    return points(value.mean, f"{sign}z.1f") + ("" if value.margin is None else f" ± {points(value.margin)}")
 
 
-def _points(fraction: float | None, style: str = "z.1f") -> str:
+def points(fraction: float | None, style: str = "z.1f") -> str:
     return MISSING if fraction is None else format(100 * fraction, style)
 
 
