@@ -2,16 +2,16 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax.serialization import msgpack_serialize
-from flax.traverse_util import unflatten_dict
 from safetensors.numpy import load_file, save_file
 
 from isoflop.errors import UserError
+from isoflop.hub.network import WithHeads
 from isoflop.hub.reading import read_model
 from isoflop.hub.writing import export
 
@@ -63,16 +63,15 @@ def test_shards_of_any_float_type(dtype, model, tensors, folder_with):
     assert_equal(read_model(folder).parameters, expected)
 
 
-def test_flax_weights(model, tensors, folder_with):
-    def flax_name(name):
-        leaf = "scale" if "LayerNorm" in name else "embedding" if "_embeddings" in name else "kernel"
-        return name.replace(".weight", f".{leaf}")
-
-    del tensors["cls.predictions.decoder.bias"]
-    tree = {flax_name(name): each.T if "kernel" in flax_name(name) else each for name, each in tensors.items()}
-    folder = folder_with()
-    (folder / "flax_model.msgpack").write_bytes(msgpack_serialize(unflatten_dict(tree, sep=".")))
-    assert_equal(read_model(folder).parameters, model.parameters)
+@pytest.mark.parametrize("name", ["bert", "electra", "t5"])
+def test_flax_weights(name, tokenizer, tmp_path):
+    """Random models that Transformers 4.57.1's Flax classes saved, with their logits for the ids 20 to 29."""
+    folder = shutil.copytree(Path(__file__).with_name("flax_models") / name, tmp_path / name)
+    tokenizer.save(folder)
+    model, tokens = read_model(folder), np.arange(20, 30)[None]
+    run = jax.jit(WithHeads(model.config, ("vocabulary_head",)).apply)
+    outputs = run({"params": model.parameters}, tokens, tokens > 0, tokens if name == "t5" else None)
+    np.testing.assert_allclose(outputs["vocabulary_head"], np.load(folder / "logits.npy"), atol=1e-5)
 
 
 def test_old_names_no_prefix_and_copies(model, tensors, folder_with, caplog):
