@@ -20,7 +20,7 @@ lint: $(VENV)/.has-lint
 	$(BIN)/lint-imports
 
 benchmark: $(VENV)/.has-peers
-	$(BIN)/python -m benchmarks.pretraining
+	$(BIN)/python -m benchmarks.side_by_side
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

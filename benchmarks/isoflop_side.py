@@ -1,46 +1,88 @@
-"""isoflop's side: the trainer that `isoflop pretrain` uses, with its default execution."""
+"""isoflop's side: its public calls, and the trainer that `isoflop pretrain` uses, all with their default execution."""
 
+import json
+import tempfile
 from dataclasses import replace
+from itertools import count, product
+from pathlib import Path
+from typing import Any
 
 import jax
+import numpy as np
 
-from benchmarks.contender import LEARNING_RATE, Work, random_tokens, serve
-from isoflop.training.devices import Execution, Trainer, set_up
+import isoflop
+from benchmarks.contender import LEARNING_RATE, Side, Variant, random_tokens, serve
+from benchmarks.works import NEW_TOKENS, SWEEP_SEEDS, SWEEP_TASKS, Work
+from isoflop.decoding.generation import generate_ids
+from isoflop.training.devices import Execution, Trainer, choose_kernels, set_up
 from isoflop.training.flops import placeholder_tokens
 from isoflop.training.recipes import pretrain_config
 from isoflop.training.step import Clock
 
 
-class Isoflop:
-    def __init__(self, work: Work) -> None:
-        set_up()
-        config = pretrain_config(work.model, work.objective, {"batch": work.batch, "length": work.length})
-        # Pinned, so that a change of recipe cannot make the two sides do different work.
-        model = replace(config.model, dropout=work.dropout, attention_dropout=work.dropout)
-        optimizer = replace(config.optimizer, kind="adamw", clip=1.0)
-        special = placeholder_tokens(model)
-        self.trainer = Trainer(model, config.objective, optimizer, special, config.batch, config.length, Execution())
-        self.batch = config.objective.examples(config.length).placeholder(config.batch)
-        self.batch["tokens"] = random_tokens(self.batch["tokens"].shape, model.vocabulary_size)
-        self.batch["mask"][:] = self.batch["content"][:] = True
-        self.state = self.trainer.initial_state(seed=0, batch=self.batch)
-        self.step = 0
+def pretraining(work: Work, variant: Variant, folder: Path) -> Side:
+    config = pretrain_config(work.model, work.objective, {"batch": work.batch, "length": work.length})
+    # Pinned, so that a change of recipe cannot make the two sides do different work.
+    model = replace(config.model, dropout=work.dropout, attention_dropout=work.dropout)
+    optimizer = replace(config.optimizer, kind="adamw", clip=1.0)
+    special = placeholder_tokens(model)
+    trainer = Trainer(model, config.objective, optimizer, special, config.batch, config.length, Execution())
+    batch = config.objective.examples(config.length).placeholder(config.batch)
+    batch["tokens"] = random_tokens(batch["tokens"].shape, model.vocabulary_size)
+    batch["mask"][:] = batch["content"][:] = True
+    state, steps = trainer.initial_state(seed=0, batch=batch), count()
 
-        self.device = jax.devices()[0].device_kind
-        self.software = f"JAX {jax.__version__}"
-        self.dtype = self.trainer.kernels.dtype
-        self.parameters = sum(leaf.size for leaf in jax.tree.leaves(self.state.parameters))
+    def run() -> jax.Array:
+        nonlocal state
+        state, ratios = trainer.step(state, batch, Clock(0, next(steps), LEARNING_RATE))
+        return ratios["loss"][0]
 
-    def train(self, steps: int) -> float:
-        for _ in range(steps):
-            self.state, ratios = self.trainer.step(self.state, self.batch, Clock(0, self.step, LEARNING_RATE))
-            self.step += 1
-        jax.block_until_ready(self.state)
-        return float(ratios["loss"][0])
+    return replace(_side(run, state.parameters, trainer.kernels.dtype), wait=lambda: jax.block_until_ready(state))
 
-    def device_memory(self) -> int | None:
-        return None if self.device == "cpu" else jax.devices()[0].memory_stats()["peak_bytes_in_use"]
+
+def finetuning(work: Work, variant: Variant, folder: Path) -> Side:
+    def run() -> float:
+        accuracies = []
+        for task, seed in product(range(SWEEP_TASKS), range(SWEEP_SEEDS)):
+            settings = {"steps": work.steps, "batch": work.batch, "seed": seed}
+            with tempfile.TemporaryDirectory() as out:
+                result = isoflop.finetune(folder / "model", folder / f"task{task}", out, settings)
+            accuracies.append(result["metrics"]["accuracy"])
+        return float(np.mean(accuracies))
+
+    model = isoflop.load(folder / "model")
+    return _side(run, model.parameters, choose_kernels(model.config, jax.devices()[0], Execution()).dtype)
+
+
+def prediction(work: Work, variant: Variant, folder: Path) -> Side:
+    model = isoflop.load(folder / "model")
+
+    def run() -> float:
+        predictions = isoflop.predict(model, folder / "rows.tsv")
+        return float(np.mean([each["probabilities"][model.labels[0]] for each in predictions[::7]]))
+
+    return _side(run, model.parameters)
+
+
+def decoding(work: Work, variant: Variant, folder: Path) -> Side:
+    model, prompts = isoflop.load(folder / "model"), json.loads((folder / "prompts.json").read_text())
+    settings = {"max_new_tokens": NEW_TOKENS} | ({"beams": work.beams} if work.beams > 1 else {})
+    return _side(lambda: sum(map(sum, generate_ids(model, prompts, **settings))), model.parameters)
+
+
+def _side(run: Any, parameters: Any, dtype: str = "float32") -> Side:
+    device = jax.devices()[0]
+    return Side(
+        run,
+        wait=lambda: None,
+        device=device.device_kind,
+        device_memory=lambda: (device.memory_stats() or {}).get("peak_bytes_in_use"),
+        software=f"JAX {jax.__version__}",
+        dtype=dtype,
+        parameters=sum(leaf.size for leaf in jax.tree.leaves(parameters)),
+    )
 
 
 if __name__ == "__main__":
-    serve(lambda work, _: Isoflop(work))
+    set_up()
+    serve(pretraining, finetuning, prediction, decoding)

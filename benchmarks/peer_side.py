@@ -1,213 +1,132 @@
-"""The peer's side: Transformers' models on PyTorch, trained as fast as we know how.
+"""The peer's side: Transformers on PyTorch, as a skilled user would run it."""
 
-Batches have no padding, so no attention mask is passed. Every shape is static, so a whole loss compiles as one graph.
-"""
+import json
+import tempfile
+from collections.abc import Callable, Iterator
+from itertools import product
+from pathlib import Path
+from typing import SupportsFloat
 
-import time
-from typing import Any
-
+import numpy as np
 import torch
 import transformers
-from torch import Tensor, nn
-from torch.nn import functional
 
-from benchmarks.contender import FIRST_WORD, LEARNING_RATE, Variant, Work, random_tokens, serve
+from benchmarks.contender import LEARNING_RATE, Side, Variant, serve
+from benchmarks.peer_pretraining import Pretraining, bfloat16_is_faster
+from benchmarks.works import NEW_TOKENS, SWEEP_SEEDS, SWEEP_TASKS, Work
 
-MASK_RATE = 0.15
-MEAN_SPAN = 3
-MASK_TOKEN = 103
-END_TOKEN = 1
-SAMPLING_BLOCK = 256
+PLACE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+PREDICTION_TOKENS = 16384 if PLACE.type == "cuda" else 1024  # of a batch
+BATCHES_PER_GROUP = 20
 
 
-class MaskedLM(nn.Module):
-    def __init__(self, work: Work, **changes: Any) -> None:
-        super().__init__()
-        self.model = transformers.ElectraForMaskedLM(electra_config(work, **changes))
-        self.length = work.length
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        _, logits, targets = self.predict(tokens, random_share=0.1, kept_share=0.1)
-        return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
-
-    def predict(self, tokens: Tensor, random_share: float, kept_share: float) -> tuple[Tensor, Tensor, Tensor]:
-        """Masks some positions. Returns them, the logits there and nowhere else, and the original tokens there."""
-        slots = max(1, round(MASK_RATE * tokens.shape[1]))
-        positions = torch.rand(tokens.shape, device=tokens.device).topk(slots, sorted=False).indices
-        targets = tokens.gather(1, positions)
-        fate = torch.rand(targets.shape, device=tokens.device)
-        random = torch.randint_like(targets, FIRST_WORD, self.model.config.vocab_size)
-        shown = torch.where(fate < 1 - kept_share, torch.where(fate < random_share, random, MASK_TOKEN), targets)
-        hidden = self.model.electra(tokens.scatter(1, positions, shown)).last_hidden_state
-        hidden = hidden.gather(1, positions[..., None].expand(-1, -1, hidden.shape[-1]))
-        return positions, self.model.generator_lm_head(self.model.generator_predictions(hidden)), targets
+def read(path: Path, tokenizer: transformers.PreTrainedTokenizerBase) -> tuple[list[list[int]], list[int]]:
+    texts, labels = zip(*(line.split("\t") for line in path.read_text().splitlines()[1:]), strict=True)
+    encoded = tokenizer.backend_tokenizer.encode_batch_fast(list(texts))
+    return [each.ids for each in encoded], list(map(int, labels))
 
 
-class ReplacedTokenDetection(nn.Module):
-    def __init__(self, work: Work, **changes: Any) -> None:
-        super().__init__()
-        self.generator = MaskedLM(work, hidden_size=64, intermediate_size=256, num_attention_heads=1, **changes)
-        self.model = transformers.ElectraForPreTraining(electra_config(work, **changes))
-        self.model.electra.embeddings = self.generator.model.electra.embeddings
-        self.length = work.length
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        positions, logits, targets = self.generator.predict(tokens, random_share=0.0, kept_share=0.15)
-        # One normalisation serves both the loss and the sampling.
-        log_probabilities = logits.flatten(0, 1).log_softmax(-1, dtype=torch.float32)
-        corrupted = tokens.scatter(1, positions, sample(log_probabilities.detach().exp()).view_as(positions))
-        verdicts = self.model(corrupted).logits
-        detection = functional.binary_cross_entropy_with_logits(verdicts, (corrupted != tokens).float())
-        return functional.nll_loss(log_probabilities, targets.flatten()) + 50 * detection
+def padded(rows: list[list[int]], left: bool = False) -> dict[str, torch.Tensor]:
+    width = max(map(len, rows))
+    tokens = np.array([[0] * (width - len(row)) + row if left else row + [0] * (width - len(row)) for row in rows])
+    tokens = torch.from_numpy(tokens).to(PLACE)
+    return {"input_ids": tokens, "attention_mask": tokens > 0}
 
 
-class SpanCorruption(nn.Module):
-    def __init__(self, work: Work, **changes: Any) -> None:
-        super().__init__()
-        # The class's defaults are T5-small.
-        config = transformers.T5Config(dropout_rate=work.dropout, decoder_start_token_id=0, **changes)
-        self.model = transformers.T5ForConditionalGeneration(config)
-        # As in T5: the longest text that, once corrupted and ended, fits the encoder's length.
-        for length in range(2 * work.length, 1, -1):
-            self.length, self.hidden = length, max(1, round(MASK_RATE * length))
-            self.spans = max(1, round(self.hidden / MEAN_SPAN))
-            if length - self.hidden + self.spans + 1 <= work.length:
-                break
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        inputs, labels = self.corrupt(tokens)
-        return self.model(inputs, labels=labels, use_cache=False).loss
-
-    def corrupt(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """The text is cut into kept and hidden spans by turns. Each side has a sentinel for each hidden span."""
-        kept = random_ends(tokens, self.length - self.hidden, self.spans)
-        hidden = random_ends(tokens, self.hidden, self.spans)
-        hidden_before = functional.pad(hidden[:, :-1], (1, 0))
-        span = torch.arange(self.spans, device=tokens.device)
-
-        def sequence(count: int, sentinels_at: Tensor, skipped: Tensor) -> Tensor:
-            """`count` tokens around the sentinels, skipping `skipped[:, n]` of the text after the nth sentinel."""
-            index = torch.arange(count + self.spans, device=tokens.device)
-            passed = (sentinels_at[:, None] <= index[:, None]).sum(-1)
-            source = index - passed + functional.pad(skipped, (1, 0)).gather(1, passed)
-            words = tokens.gather(1, source.clamp(0, self.length - 1))
-            is_sentinel = (sentinels_at[:, None] == index[:, None]).any(-1)
-            body = torch.where(is_sentinel, self.model.config.vocab_size - passed, words)
-            return functional.pad(body, (0, 1), value=END_TOKEN)
-
-        inputs = sequence(self.length - self.hidden, kept + span, hidden)
-        return inputs, sequence(self.hidden, hidden_before + span, kept)
+@torch.inference_mode()
+def classify(model: torch.nn.Module, rows: list[list[int]]) -> np.ndarray:
+    """Each row's probabilities, from batches of like length."""
+    order, logits, start = np.argsort([-len(row) for row in rows]), [], 0
+    while start < len(rows):
+        end = start + max(1, PREDICTION_TOKENS // len(rows[order[start]]))
+        logits.append(model(**padded([rows[index] for index in order[start:end]])).logits)
+        start = end
+    return torch.cat(logits).softmax(-1).cpu().numpy()[np.argsort(order)]
 
 
-class CausalLM(nn.Module):
-    def __init__(self, work: Work, **changes: Any) -> None:
-        super().__init__()
-        shape = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, **changes}
-        config = transformers.LlamaConfig(
-            vocab_size=49152,
-            num_attention_heads=9,
-            num_key_value_heads=3,
-            tie_word_embeddings=True,
-            attention_dropout=work.dropout,
-            attn_implementation="unmasked",
-            **shape,
-        )
-        self.model = transformers.LlamaForCausalLM(config)
-        self.length = work.length + 1  # so that every position has a target
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        logits = self.model(tokens[:, :-1], use_cache=False).logits
-        return functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+def grouped(rows: list[list[int]], size: int, seed: int) -> Iterator[np.ndarray]:
+    generator, lengths = np.random.default_rng(seed), np.array([len(row) for row in rows])
+    order, group = generator.permutation(len(rows)), size * BATCHES_PER_GROUP
+    order = np.concatenate(
+        [part[np.argsort(lengths[part])] for part in np.split(order, range(group, len(rows), group))]
+    )
+    return iter(generator.permutation(order.reshape(-1, size)))
 
 
-LOSSES = {"mlm": MaskedLM, "rtd": ReplacedTokenDetection, "span_corruption": SpanCorruption, "causal_lm": CausalLM}
-# SDPA under a name that has no mask builder. Under its own name, compiled models may build a dense mask that hides
-# nothing beyond what `is_causal` does, and so lose the fastest kernels.
-transformers.AttentionInterface.register("unmasked", transformers.AttentionInterface()["sdpa"])
+def finetuning(work: Work, variant: Variant, folder: Path) -> Side:
+    tokenizer, half = transformers.AutoTokenizer.from_pretrained(folder / "model"), bfloat16_is_faster(PLACE)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder / "model").to(PLACE)
+    start = {name: weight.clone() for name, weight in model.state_dict().items()}
+    if variant.compiled:
+        model.compile(dynamic=True)
+
+    def run() -> float:
+        accuracies = []
+        for task, seed in product(range(SWEEP_TASKS), range(SWEEP_SEEDS)):
+            if seed == 0:
+                (rows, labels), dev = (read(folder / f"task{task}/{name}.tsv", tokenizer) for name in ("train", "dev"))
+            model.train().load_state_dict(start)
+            optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0, fused=True)
+            for batch in grouped(rows, work.batch, seed):
+                targets = torch.tensor([labels[index] for index in batch], device=PLACE)
+                with torch.autocast(PLACE.type, torch.bfloat16, enabled=half):
+                    model(**padded([rows[index] for index in batch]), labels=targets).loss.backward()
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+                optimizer.step()
+                optimizer.zero_grad()
+            accuracies.append(np.mean(classify(model.eval(), dev[0]).argmax(1) == dev[1]))
+            with tempfile.TemporaryDirectory() as out:
+                model.save_pretrained(out)
+        return float(np.mean(accuracies))
+
+    return _side(run, model, "bfloat16" if half else "float32")
 
 
-def electra_config(work: Work, **changes: Any) -> transformers.ElectraConfig:
-    """The class's defaults are ELECTRA-Small."""
-    dropout = {"hidden_dropout_prob": work.dropout, "attention_probs_dropout_prob": work.dropout}
-    return transformers.ElectraConfig(attn_implementation="unmasked", **dropout, **changes)
+def prediction(work: Work, variant: Variant, folder: Path) -> Side:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "model")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder / "model").to(PLACE)
+    if variant.compiled:
+        model.compile(dynamic=True)
+    return _side(lambda: float(classify(model, read(folder / "rows.tsv", tokenizer)[0])[::7, 0].mean()), model)
 
 
-def sample(probabilities: Tensor) -> Tensor:
-    """Draws a block of each row and then a token in it. `torch.multinomial` draws a number for every entry."""
+def decoding(work: Work, variant: Variant, folder: Path) -> Side:
+    is_t5 = work.model.startswith("t5")
+    kind = transformers.AutoModelForSeq2SeqLM if is_t5 else transformers.AutoModelForCausalLM
+    model = kind.from_pretrained(folder / "model").to(PLACE)
+    inputs = padded(json.loads((folder / "prompts.json").read_text()), left=not is_t5)
+    settings = {"max_new_tokens": NEW_TOKENS, "num_beams": work.beams, "pad_token_id": 0, "do_sample": False}
+    if variant.compiled:
+        settings["cache_implementation"] = "static"
+        model.forward = torch.compile(model.forward, mode="reduce-overhead" if variant.cuda_graphs else None)
 
-    def draw(masses: Tensor) -> Tensor:
-        running = masses.cumsum(-1)
-        return (running[:, :-1] < torch.rand_like(running[:, -1:]) * running[:, -1:]).sum(-1)
+    @torch.no_grad()
+    def run() -> float:
+        return float(model.generate(**inputs, **settings)[:, -NEW_TOKENS:].sum())
 
-    rows, size = probabilities.shape
-    blocks = functional.pad(probabilities, (0, -size % SAMPLING_BLOCK)).view(rows, -1, SAMPLING_BLOCK)
-    block = draw(blocks.sum(-1))
-    inside = draw(blocks[torch.arange(rows, device=block.device), block])
-    return (block * SAMPLING_BLOCK + inside).clamp(max=size - 1)
-
-
-def random_ends(tokens: Tensor, total: int, spans: int) -> Tensor:
-    """For each row, where each of `spans` non-empty runs ends, when together they are `total` long."""
-    cuts = torch.rand(len(tokens), total - 1, device=tokens.device).topk(spans - 1).indices.sort().values + 1
-    return functional.pad(cuts, (0, 1), value=total)
+    return _side(run, model)
 
 
-def bfloat16_is_faster(device: torch.device) -> bool:
-    def seconds(dtype: torch.dtype) -> float:
-        size = 512 if device.type == "cpu" else 4096
-        matrix, times = torch.randn(size, size, dtype=dtype, device=device), []
-        for _ in range(4):
-            start = time.perf_counter()
-            (matrix @ matrix)[0, 0].item()
-            times.append(time.perf_counter() - start)
-        return min(times)
-
-    return seconds(torch.bfloat16) < seconds(torch.float32)
+def pretraining(work: Work, variant: Variant, folder: Path) -> Side:
+    training = Pretraining(work, variant, PLACE)
+    return _side(training.step, training.loss, training.dtype)
 
 
-class Peer:
-    def __init__(self, work: Work, variant: Variant) -> None:
-        torch.set_flush_denormal(True)  # as XLA does
-        torch.set_float32_matmul_precision("high")
-        torch.manual_seed(0)
-        self.place = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self.loss = LOSSES[work.objective](work).to(self.place).train()
-        tokens = random_tokens((work.batch, self.loss.length), self.loss.model.config.vocab_size)
-        self.tokens = torch.from_numpy(tokens).long()
-        if self.place.type == "cuda":
-            self.tokens = self.tokens.pin_memory()
-        self.micro_batches = variant.micro_batches
-        self.weights = list(self.loss.parameters())
-        groups = [
-            {"params": [weight for weight in self.weights if weight.ndim > 1], "weight_decay": 0.01},
-            {"params": [weight for weight in self.weights if weight.ndim == 1], "weight_decay": 0.0},
-        ]
-        self.optimizer = torch.optim.AdamW(groups, LEARNING_RATE, eps=1e-6, fused=True)
-        if variant.compiled:
-            options = {"fallback_random": variant.eager_dropout, "triton.cudagraphs": variant.cuda_graphs}
-            self.loss.compile(fullgraph=True, dynamic=False, options=options)
-
-        self.device = "cpu" if self.place.type == "cpu" else torch.cuda.get_device_name()
-        self.software = f"Transformers {transformers.__version__}, PyTorch {torch.__version__}"
-        self.dtype = "bfloat16" if bfloat16_is_faster(self.place) else "float32"
-        self.parameters = sum(weight.numel() for weight in self.weights)
-
-    def train(self, steps: int) -> float:
-        for _ in range(steps):
-            for part in self.tokens.to(self.place, non_blocking=True).chunk(self.micro_batches):
-                with torch.autocast(self.place.type, torch.bfloat16, enabled=self.dtype == "bfloat16"):
-                    loss = self.loss(part)
-                (loss / self.micro_batches).backward()
-            nn.utils.clip_grad_norm_(self.weights, 1.0, foreach=True)
-            self.optimizer.step()
-            self.optimizer.zero_grad()
-        if self.place.type == "cuda":
-            torch.cuda.synchronize()
-        return loss.item()
-
-    def device_memory(self) -> int | None:
-        return None if self.device == "cpu" else torch.cuda.max_memory_allocated()
+def _side(run: Callable[[], SupportsFloat], model: torch.nn.Module, dtype: str = "float32") -> Side:
+    on_gpu = PLACE.type == "cuda"
+    return Side(
+        run,
+        wait=torch.cuda.synchronize if on_gpu else lambda: None,
+        device=torch.cuda.get_device_name() if on_gpu else "cpu",
+        device_memory=torch.cuda.max_memory_allocated if on_gpu else lambda: None,
+        software=f"Transformers {transformers.__version__}, PyTorch {torch.__version__}",
+        dtype=dtype,
+        parameters=sum(weight.numel() for weight in model.parameters()),
+    )
 
 
 if __name__ == "__main__":
-    serve(Peer)
+    transformers.logging.disable_progress_bar()
+    torch.set_flush_denormal(True)  # as XLA does
+    torch.manual_seed(0)
+    serve(pretraining, finetuning, prediction, decoding)

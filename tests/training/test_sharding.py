@@ -31,6 +31,7 @@ def test_the_state_is_created_sharded():
     assert held == sharded.layout.state_bytes() == pytest.approx(sum(leaf.nbytes for leaf in leaves) / 8, rel=0.02)
 
 
+@pytest.mark.slow
 def test_little_memory_gives_smaller_passes_and_then_shards():
     config = pretrain_config("llama-tiny", "causal_lm", SMALL)
     execution = Execution(devices=2, unroll=False)
@@ -74,7 +75,7 @@ def test_a_large_model_compiles_for_64_devices(model, objective):
 def test_every_objective_lowers_for_tpu_and_cuda(name):
     kind = OBJECTIVES[name]
     model = pretrain_config(MODELS[kind.architectures[0]], "causal_lm", {"model.layers": 2}).model
-    objective = kind(teacher="any", teacher_config=model) if name == "distillation" else kind()
+    objective = kind(teacher="any", teacher_model=model) if name == "distillation" else kind()
     kernels = Kernels("bfloat16", "tpu", remat=True, shortcuts=True)
     optimizer = pretrain_config("modern-micro", "mlm").optimizer
     learner = Learner(replace(model, kernels=kernels), objective, optimizer, placeholder_tokens(model), micro_batch=2)

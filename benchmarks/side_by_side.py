@@ -1,7 +1,6 @@
-"""Times whole pre-training steps of isoflop beside Transformers on PyTorch.
+"""Times isoflop beside Transformers on PyTorch, with the same model, batch, dropout and data.
 
-A step is corruption, forward, backward, clipping and AdamW, with the same model, batch, dropout and tokens. Each
-contender has its own process. They step in turn, never at once, so a change in the machine's speed reaches them all.
+Each contender has its own process. They take turns, so a change in the machine's speed reaches them all.
 """
 
 import argparse
@@ -12,6 +11,7 @@ import platform
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import ExitStack
 from dataclasses import asdict, replace
@@ -21,14 +21,9 @@ from typing import Any
 from rich.console import Console
 from rich.table import Column, Table
 
-from benchmarks.contender import Variant, Work
+from benchmarks.contender import Variant
+from benchmarks.works import WORKS, Work
 
-WORKS = {
-    "electra-small-mlm": Work("electra-small", "mlm", batch=32, length=128, dropout=0.1),
-    "electra-small-rtd": Work("electra-small", "rtd", batch=32, length=128, dropout=0.1),
-    "t5-small": Work("t5-small", "span_corruption", batch=8, length=128, dropout=0.1),
-    "llama-135m": Work("llama-135m", "causal_lm", batch=4, length=256, dropout=0.0),
-}
 PEERS = {
     "eager": Variant(),
     "eager-micro": Variant(micro_batches=4),
@@ -42,6 +37,8 @@ KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**62), "MALLOC_MMAP_MAX_": "0", "M
 TURN_SECONDS = 1.0  # quick steps are timed several at once, so that a GPU's queue stays full
 PAUSE_SECONDS = 0.3  # OpenMP threads spin for up to 0.2 s after their work, and would slow the next contender
 
+ROOT = Path(__file__).parents[1]
+
 Result = dict[str, Any]
 progress = Console(stderr=True, highlight=False)
 
@@ -49,52 +46,63 @@ progress = Console(stderr=True, highlight=False)
 class Contender:
     """A process that has built its model and warmed up. `stack` ends it."""
 
-    def __init__(self, name: str, work: Work, stack: ExitStack) -> None:
+    def __init__(self, name: str, work: Work, folder: str, stack: ExitStack) -> None:
         progress.print(f"  starting {name}")
-        self.name, self.work = name, work
+        self.name, self.work, self._folder, self._stack = name, work, folder, stack
         self.speeds: list[float] = []
-        module = "benchmarks.peer_side" if name in PEERS else "benchmarks.isoflop_side"
+        self.first_seconds = self._start()
+        if work.kind != "finetuning":
+            seconds = self._repeat(1)  # the heap is still growing, and CUDA graphs are recorded now
+            self.repeats = 1 if seconds > 3 * TURN_SECONDS else math.ceil(TURN_SECONDS / self._repeat(1))
+
+    def take_turn(self) -> None:
+        time.sleep(PAUSE_SECONDS)
+        if self.work.kind == "finetuning":  # the whole command counts, with the compile caches that the first one left
+            self.process.terminate()
+            self.speeds.append(self.work.amount / self._start())
+        else:
+            self.speeds.append(self.repeats * self.work.amount / self._repeat(self.repeats))
+
+    def result(self) -> Result:
+        speeds = {"speed": statistics.median(self.speeds), "rounds": self.speeds}
+        return {"name": self.name, **speeds, "first_seconds": self.first_seconds, **self.facts}
+
+    def _start(self) -> float:
+        """The seconds from starting a process to its first result."""
         environment = {
             **os.environ,
-            **(KEEP_MEMORY if name in PEERS else {}),
+            **(KEEP_MEMORY if self.name in PEERS else {}),
             # Everyone shares one GPU.
             "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         }
-        command = [sys.executable, "-m", module, json.dumps([asdict(work), asdict(PEERS.get(name, Variant()))])]
-        start, pipe, root = time.perf_counter(), subprocess.PIPE, Path(__file__).parents[1]
-        self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment, cwd=root)
-        stack.callback(self.process.wait)
-        stack.callback(self.process.terminate)
-        self.train(1)
-        self.first_step_seconds = time.perf_counter() - start
-        self.train(1)  # the heap is still growing, and CUDA graphs are recorded now
-        self.steps = math.ceil(TURN_SECONDS / self.train(1))
+        settings = json.dumps([asdict(self.work), asdict(PEERS.get(self.name, Variant())), self._folder])
+        command = [sys.executable, "-m", f"benchmarks.{'peer' if self.name in PEERS else 'isoflop'}_side", settings]
+        start, pipe = time.perf_counter(), subprocess.PIPE
+        self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment, cwd=ROOT)
+        self._stack.callback(self.process.wait)
+        self._stack.callback(self.process.terminate)
+        self._repeat(1)
+        return time.perf_counter() - start
 
-    def train(self, steps: int) -> float:
-        """The seconds that these steps took."""
+    def _repeat(self, repeats: int) -> float:
+        """The seconds that it took."""
         assert self.process.stdin and self.process.stdout
-        print(steps, file=self.process.stdin, flush=True)
+        print(repeats, file=self.process.stdin, flush=True)
         line = self.process.stdout.readline()
         if not line:
             sys.exit(f"{self.name} ended with status {self.process.wait()}. If memory ran out, name fewer --peers.")
         self.facts = json.loads(line)
-        if not math.isfinite(self.facts["loss"]):
-            sys.exit(f"The loss of {self.name} is {self.facts['loss']}, so its timings would mean nothing.")
+        if not math.isfinite(self.facts["figure"]):
+            sys.exit(f"The result of {self.name} is {self.facts['figure']}, so its timings would mean nothing.")
         return self.facts.pop("seconds")
-
-    def take_turn(self) -> None:
-        time.sleep(PAUSE_SECONDS)
-        self.speeds.append(self.steps * self.work.batch * self.work.length / self.train(self.steps))
-
-    def result(self) -> Result:
-        speeds = {"tokens_per_second": statistics.median(self.speeds), "rounds": self.speeds}
-        return {"name": self.name, **speeds, "first_step_seconds": self.first_step_seconds, **self.facts}
 
 
 def promising_peers(work: Work, device: str) -> list[str]:
     if device != "cpu":
         return ["eager", "compiled", "compiled-cuda-graphs"]
+    if work.kind != "pretraining":
+        return ["eager", "compiled"]
     # Micro-batches keep activations in the cache, but a few rows do not repay another pass over the gradients.
     micro = ["eager-micro", "compiled-micro"] if work.batch >= 16 and work.batch % 4 == 0 else []
     return ["eager", "compiled", *micro, *(["compiled-eager-dropout"] if work.dropout else [])]
@@ -102,23 +110,30 @@ def promising_peers(work: Work, device: str) -> list[str]:
 
 def measure(work: Work, peers: list[str] | None, rounds: int) -> list[Result]:
     with ExitStack() as stack:
-        ours = Contender("isoflop", work, stack)
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        if work.kind != "pretraining":
+            writing = [sys.executable, "-m", "benchmarks.material", json.dumps(asdict(work)), folder]
+            subprocess.run(writing, check=True, cwd=ROOT)
+        ours = Contender("isoflop", work, folder, stack)
         contenders = [ours]
         for name in peers or promising_peers(work, ours.facts["device"]):
-            contenders.append(peer := Contender(name, work, stack))
+            contenders.append(peer := Contender(name, work, folder, stack))
             for fact in ("parameters", "device"):
                 if ours.facts[fact] != peer.facts[fact]:
                     sys.exit(
                         f"The sides differ in {fact}: {ours.facts[fact]} for isoflop, {peer.facts[fact]} for {name}."
                     )
+            figures = ours.facts["figure"], peer.facts["figure"]
+            if work.kind in ("prediction", "decoding") and not math.isclose(*figures, rel_tol=1e-5):
+                sys.exit(f"isoflop and {name} give different answers, summed up as {figures}.")
         progress.print(f"  timing {rounds} rounds")
         for index in range(rounds):
             # Nobody always follows the same neighbour.
             for contender in reversed(contenders) if index % 2 else contenders:
                 contender.take_turn()
     results = [contender.result() for contender in contenders]
-    fastest_peer = max(result["tokens_per_second"] for result in results[1:])
-    return [{**result, "ratio": result["tokens_per_second"] / fastest_peer} for result in results]
+    fastest_peer = max(result["speed"] for result in results[1:])
+    return [{**result, "ratio": result["speed"] / fastest_peer} for result in results]
 
 
 def processor() -> str:
@@ -132,24 +147,24 @@ def processor() -> str:
 def table(name: str, work: Work, results: list[Result]) -> Table:
     ours, peer = results[:2]
     hardware = processor() if ours["device"] == "cpu" else f"{ours['device']} with {processor()}"
-    headers = ["tokens/s", "range", "ratio", "first step", "peak GB"]
+    headers = [f"{work.unit}/s", "range", "ratio", "first", "peak GB"]
     shown = Table(
         Column("", no_wrap=True),
         *(Column(header, justify="right") for header in headers),
-        title=f"{name}: {work.batch} x {work.length} tokens, dropout {work.dropout}",
+        title=f"{name}: {work.kind}, {work.batch:,} x {work.length} tokens",
         caption=f"{ours['parameters']:,} parameters on {hardware}. "
         f"{ours['software']} in {ours['dtype']}; {peer['software']} in {peer['dtype']}. "
         f"Median and range of {len(ours['rounds'])} rounds; the ratio is to the fastest peer. "
-        "The first step includes start-up and compiling, with any compile caches already on disk.",
+        "The first result includes start-up and compiling, with any compile caches already on disk.",
         caption_justify="left",
     )
     for result in results:
         shown.add_row(
             result["name"],
-            f"{result['tokens_per_second']:,.0f}",
+            f"{result['speed']:,.0f}",
             f"{min(result['rounds']):,.0f}-{max(result['rounds']):,.0f}",
             f"{result['ratio']:.2f}x",
-            f"{result['first_step_seconds']:.0f} s",
+            f"{result['first_seconds']:.0f} s",
             f"{result['peak_bytes'] / 1e9:.1f}",
             style="bold" if result is ours else None,
         )
@@ -163,11 +178,11 @@ def positive(text: str) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.pretraining", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.side_by_side", description=__doc__)
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"{', '.join(WORKS)} (default: all)")
-    parser.add_argument("--batch", type=positive, help="rows in a step (default: the work's own)")
+    parser.add_argument("--batch", type=positive, help="rows (default: the work's own)")
     parser.add_argument("--length", type=positive, help="tokens in a row (default: the work's own)")
-    parser.add_argument("--rounds", type=positive, default=10, help="timed turns for each contender (default: 10)")
+    parser.add_argument("--rounds", type=positive, default=5, help="timed turns for each contender (default: 5)")
     parser.add_argument("--peers", nargs="+", choices=PEERS, help="default: those that may be fastest on this device")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each work in place of a table")
     arguments = parser.parse_args()
