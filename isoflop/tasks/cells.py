@@ -85,7 +85,8 @@ def read_rows(table: Table, texts: Sequence[int], label: int, kind: Kind, extrac
             problem = "has an answer that is not in its passage. Correct it, or give --kind text_to_text"
         else:
             continue
-        raise UserError(f"{table.place(row)}: the row {problem}. It begins {' '.join(asked).strip()[:40]!r}.")
+        begins = f" It begins {' '.join(asked).strip()[:40]!r}." if any(asked) else ""
+        raise UserError(f"{table.place(row)}: the row {problem}.{begins}")
     for position, column in enumerate(texts if kind in ("classification", "similarity") else ()):
         if not any(asked[position] for asked in inputs):
             raise UserError(f"{table.path}: the column '{table.header[column]}' is empty in every row. Fill it in.")

@@ -88,6 +88,8 @@ def _guess_label(table: Table, texts: list[int]) -> int:
     # QNLI's columns include SST-2's, so the longest match wins.
     layouts = [columns for columns in names.GLUE_COLUMNS.values() if set(columns) <= keys.keys()]
     known = [max(layouts, key=len)[-1]] if layouts else [name for name in names.LABELS if name in keys]
+    if keys.keys() & {"instruction", "prompt"}:  # such data often has a `category` too
+        known = [name for name in known if name in (*names.REPLIES, "label")] or known
     if known and (len(known) == 1 or known[0] in ("label", "labels", "target", "nertags")):
         return table.find(table.header[keys[known[0]]], "--label")
     rest = [index for index in _data_columns(table) if index not in texts]

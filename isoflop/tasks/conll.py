@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from itertools import groupby, islice
+from itertools import groupby
 from pathlib import Path
 
 from isoflop.errors import UserError
@@ -19,19 +19,24 @@ CONLLU_COLUMNS = 10
 Line = tuple[int, list[str]]  # a line's number and its cells
 
 
-def is_conll(path: Path, source: TaskSource) -> bool:
-    """A `.txt` file is CoNLL, and not a table, if it has no header and nearly every line begins with a lone word."""
+def is_conll(path: Path, source: TaskSource, needs_gaps: bool = False) -> bool:
+    """Whether a `.txt` or `.tsv` file has no header, and lines of one shape that begin with a lone word.
+
+    With `needs_gaps`, and in a `.tsv` file, lines of several cells are CoNLL only if blank ones group them.
+    """
     if suffix(path) in CONLL + CONLL_2003:
         return True
     if source.text or source.label or suffix(path) in TABLES[1:] or source.kind not in (None, "tagging"):
         return False
-    if source.kind is None and suffix(path) == ".tsv":
-        return False
-    text = read_text(path, source.encoding)
-    filled = list(islice((cells for _, cells in _lines(path, text[:100_000] + "\n") if cells), 200))
+    start = read_text(path, source.encoding)[:100_000].strip() + "\n"
+    lines = [cells for _, cells in _lines(path, start)]
+    filled = list(filter(None, lines))
     widths = Counter(len(cells) for cells in filled if not any(" " in cell for cell in cells[:2]))
-    is_regular = not filled or max(widths.values(), default=0) >= 0.6 * len(filled)
-    return is_regular and find_header(text).evidence < SURE
+    is_table = suffix(path) == ".tsv" and source.kind is None
+    if (is_table and (all(lines) or not filled)) or (needs_gaps and all(lines) and set(widths) != {1}):
+        return False
+    is_regular = max(widths.values(), default=0) >= 0.6 * len(filled)
+    return is_regular and find_header(start).evidence < SURE
 
 
 def read_sentences(path: Path, encoding: str | None, tagged: bool = True) -> Rows:

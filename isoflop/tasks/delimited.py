@@ -12,13 +12,14 @@ from typing import NamedTuple
 from isoflop.errors import UserError
 from isoflop.tasks.description import TaskSource
 from isoflop.tasks.lines import each_line
-from isoflop.tasks.names import KNOWN, column_key
+from isoflop.tasks.names import KNOWN, LANGUAGE_OF, column_key
 
 SEPARATORS = "\t;,|"  # of two that fit, the first is less likely to be part of a text
 SAMPLE = 30  # rows among which the header is sought
 SURE = 2  # a row with so many known names is the header
 EXCEL_HINT = re.compile(r'"?sep=(.)"?[\t;,]*(?=\n)', re.IGNORECASE)
 QUOTED_CELL = re.compile(r'"(?<![^\t\n]")(?:[^"]++|"")*+"(?=[\t\n])')
+TOTALS = ("total", "totals", "grand total", "sum", "average")
 NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
 
 Record = tuple[int, list[str]]  # the line where a row begins, and its cells
@@ -58,6 +59,10 @@ def read_delimited(
         ) from error
     if not rows:
         return [], [], [], separator
+    if rows[-1][0].casefold() in TOTALS:
+        logger.warning(
+            f"{path}, line {lines[-1]} looks like a row of totals, and is read as data. If it is, remove it."
+        )
     by_number = wanted and all(map(str.isdigit, wanted))
     if evidence < SURE and ((by_number and not evidence) or _begins_with_data(rows)):
         width = Counter(map(len, rows)).most_common(1)[0][0]
@@ -85,11 +90,20 @@ def find_header(text: str, separator: str | None = None, wanted: Sequence[str] =
     }
     named = {column_key(name) for name in wanted if not name.isdigit()}
 
-    def evidence(cells: list[str]) -> int:
+    def evidence(sample: list[Record], row: int) -> int:
+        cells, below = sample[row][1], [len(cells) for _, cells in sample[row + 1 :]]
         keys = {column_key(cell) for cell in cells}
+        if row:  # further down, a text that lists known words must not pass for the header
+            keys -= LANGUAGE_OF.keys() - named
+            if sum(min(2, len(cells)) <= width <= len(cells) for width in below) < len(below) / 2:
+                return 0
         return len(keys & (KNOWN | named)) + len(keys & named)
 
-    headers = [Header(mark, line, evidence(cells)) for mark, sample in samples.items() for line, cells in sample]
+    headers = [
+        Header(mark, line, evidence(sample, row))
+        for mark, sample in samples.items()
+        for row, (line, _) in enumerate(sample)
+    ]
     if not headers:
         return Header("\t", 1, 0)
     best = max(headers, key=lambda header: header.evidence)
@@ -112,10 +126,12 @@ def is_quoted(text: str) -> bool:
     cells = QUOTED_CELL.findall(text)
     if not cells or sum(cell.count('"') for cell in cells) != text.count('"'):
         return False
+    if text.startswith('"') or any('""' in cell[1:-1] for cell in cells):
+        return True
     if quotes_hold_breaks(text):  # or they are two stray quotes, if every line is a whole row
         tabs = {line.count("\t") for line in each_line(text) if not line.isspace()}
         return len(tabs) > 1 or tabs == {0}
-    return text.startswith('"') or any(re.search('[",;]', cell[1:-1]) for cell in cells)
+    return any("," in cell or ";" in cell for cell in cells)
 
 
 def quotes_hold_breaks(text: str) -> bool:

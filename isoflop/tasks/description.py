@@ -1,6 +1,5 @@
 """Where a task's files are and how to read them. Nothing here touches them."""
 
-import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -69,10 +68,9 @@ def mixture(parts: Mapping[Any, float] | Sequence[Any], name: str = "mixture") -
     """Trains on several tasks as text. Each is drawn in proportion to its weight; in a list, equally often."""
     pairs = parts.items() if isinstance(parts, Mapping) else [(part, 1) for part in parts]
     require(pairs, "A mixture needs at least one task.")
-    for part, weight in pairs:
-        is_valid = isinstance(weight, int | float) and 0 < weight < math.inf
-        require(is_valid, f"The weight of {part} in the mixture must be a number above 0, not {weight!r}.")
-    return TaskSource(name=name, parts=tuple((as_source(part), float(weight)) for part, weight in pairs))
+    weights = [convert(f"The weight of {part}", weight, float) for part, weight in pairs]
+    require(min(weights) > 0, f"The weights of a mixture must be above 0, not {min(weights):g}.")
+    return TaskSource(name=name, parts=tuple(zip(map(as_source, parts), weights, strict=True)))
 
 
 def as_source(source: Place | TaskSource) -> TaskSource:

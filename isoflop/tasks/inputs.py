@@ -61,7 +61,7 @@ def read_inputs(
 
 
 def _read(path: Path, source: TaskSource, glue: str | None) -> Table:
-    if source.kind == "tagging" and is_conll(path, source):
+    if source.kind == "tagging" and is_conll(path, source, needs_gaps=True):
         return Table(path, ["words"], [[list(words)] for words in read_sentences(path, source.encoding, False).inputs])
     if suffix(path) not in TABLES and not (source.text or source.separator):
         content = read_text(path, source.encoding)

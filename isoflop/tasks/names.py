@@ -24,7 +24,7 @@ LABELS = (*CLASSES, *NUMBERS, "rating", "stars", "target", "targets", "targettex
 REQUESTS = ("instruction", "prompt", "question", "input", "inputs", "inputtext", "query")
 TEXTS = (
     *("text", "sentence", "review", "tweet", "comment", "message", "content", "body", "document", "article"),
-    *("dialogue", "utterance", "tokens", "words", "source", "src", *REQUESTS),
+    *("dialogue", "utterance", "tokens", "words", "source", "sourcetext", "src", *REQUESTS),
 )
 
 

@@ -81,7 +81,7 @@ def _read(source: TaskSource, for_training: bool) -> Iterator[tuple[str, Task]]:
         )
         _distinct([read for read, _ in found])
         yield str(source), mix(_safe(source.name or ""), [(part, weight) for (_, part), weight in found])
-    elif path.suffix == ".toml":
+    elif path.suffix.lower() == ".toml":
         require(replace(source, kind=None) == task(source.path), f"Write the options of {path}'s tasks in that file.")
         yield from _read(_described(path), for_training)
     elif source.path and not path.exists():
@@ -157,7 +157,9 @@ def _described(path: Path) -> TaskSource:
         weight = entry.pop("weight", 1)
         for key in entry.keys() & {"path", "train", "dev"}:
             beside = path.parent / Path(str(entry[key])).expanduser()
-            require(beside.suffix != ".toml", f"{path} names another TOML file. List all the tasks in one.")
+            require(
+                entry[key] and beside.suffix.lower() != ".toml", f"{path}: {key} must name a data file or a folder."
+            )
             entry[key] = beside if beside.exists() or task(entry[key]).is_local else entry[key]
         require(task(**entry) not in parts, f"{path} lists {task(**entry)} twice. Keep one.")
         parts[task(**entry)] = weight

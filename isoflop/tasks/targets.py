@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any
 
 from isoflop.tasks.glue import GLUE
-from isoflop.tasks.labels import classes, fold, numbers
+from isoflop.tasks.labels import classes, fold, listed, numbers
 from isoflop.tasks.rows import Rows
 from isoflop.tasks.scores import ENTITY_TAG, OUTSIDE
 from isoflop.tasks.task import Kind, Split, Task
@@ -119,8 +119,8 @@ def _check_own_classes(rows: Rows, spell: Callable[[str], str], asked: bool, for
         sizes[spell(label)] += count
     single = [label for label in counts if sizes[spell(label)] == 1]
     if single and for_training:
-        others = f" So do {len(single) - 1:,} more." if single[1:] else ""
-        logger.warning(rows.error(single[0], f"occurs only once, and becomes a class. Is it a slip?{others}"))
+        others = f" So do: {listed(single[:-1])}." if single[1:] else ""
+        logger.warning(rows.error(single[-1], f"occurs only once, and becomes a class.{others} Is it a slip?"))
 
 
 def _require_two(splits: Splits, count: int) -> None:

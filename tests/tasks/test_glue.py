@@ -8,6 +8,7 @@ import pytest
 from pyarrow import parquet
 
 from isoflop.errors import UserError
+from isoflop.tasks import sources
 from isoflop.tasks.sources import load_tasks
 from isoflop.tasks.task import Split
 
@@ -132,7 +133,7 @@ def test_renamed_folder_is_known_by_its_header(tmp_path, official):
 
 def test_renamed_folder_is_not_guessed_where_the_header_does_not_tell(tmp_path):
     assert load_official(tmp_path / "pairs", "WNLI").labels == ("0", "1")
-    with pytest.raises(UserError, match="needs a folder called CoLA"):
+    with pytest.raises(UserError, match="Give --text and --label"):
         load_official(tmp_path / "grammar", "CoLA")
 
 
@@ -156,6 +157,7 @@ def test_own_classes(tmp_path):
         SENTIMENT.replace("\t1", "\tpositive"),
         SENTIMENT.replace("\t1", "\t1.0"),
         "Reviews, exported\n\n" + SENTIMENT,
+        SENTIMENT.encode("utf-16"),
     ],
 )
 def test_variants_read_as_the_clean_file(tmp_path, variant):
@@ -177,6 +179,15 @@ def test_one_text_of_a_pair_may_be_empty_but_not_in_every_row(tmp_path):
         load(tmp_path / "QQP_", text.replace("\tc\t", "\t\t"), text)
 
 
+def test_a_folder_laid_out_like_glue_keeps_quotes_and_spellings_unless_told(tmp_path, caplog):
+    text = 'sentence\tlabel\n"a ""b"""\tSpam\nc\tspam\nd\tham\n'
+    loaded = load(tmp_path / "mail", text, text)
+    assert (loaded.labels, loaded.train.inputs[0]) == (("Spam", "ham", "spam"), ('"a ""b"""',))
+    assert "--quotes csv" in caplog.text and "--label" in caplog.text
+    [told] = load_tasks([sources.task(tmp_path / "mail", label="label")])
+    assert (told.labels, told.train.inputs[0]) == (("ham", "spam"), ('a "b"',))
+
+
 def test_gzip(tmp_path):
     task = load(tmp_path / "sst2", SENTIMENT)
     (tmp_path / "sst2/train.tsv").unlink()
@@ -191,13 +202,11 @@ def test_gzip(tmp_path):
         (SENTIMENT + "no label\t\n", r"train.tsv, line 5: the row has no label"),
         (SENTIMENT + "\t1\n", r"train.tsv, line 5: the row has no text"),
         (SENTIMENT + "odd\t-1\n", r"train.tsv, line 5: the label '-1' is not one of sst2's"),
-        (SENTIMENT + SENTIMENT, r"train.tsv, line 5: the row repeats the header"),
-        (SENTIMENT.replace("\t", ","), r"train.tsv, line 1: expected a header with .* tab-separated"),
-        ("sentence\tlabel\tlabel\na\t0\t1\n", r"train.tsv, line 1: the header names a column twice"),
+        (SENTIMENT.replace("sentence", "phrase"), r"train.tsv has no column 'sentence'"),
+        ("sentence\tlabel\tlabel\na\t0\t1\n", r"train.tsv: the header names 'label' twice"),
         (SENTIMENT.replace("\t1", "\t0"), r"dev.tsv, line 2: the label '1' does not occur"),
         ("sentence\tlabel\n", r"train.tsv has no rows"),
         ("", r"train.tsv has no rows"),
-        (SENTIMENT.encode("utf-16"), r"train.tsv.* UTF-8"),
     ],
 )
 def test_mistakes_name_the_place(tmp_path, train, message):
@@ -205,7 +214,7 @@ def test_mistakes_name_the_place(tmp_path, train, message):
         load(tmp_path / "sst2", train)
 
 
-@pytest.mark.parametrize("value", ["3,8", "nan", "38", "high"])
+@pytest.mark.parametrize("value", ["3,8,1", "nan", "38", "high"])
 def test_bad_similarity(tmp_path, value):
     text = f"sentence1\tsentence2\tscore\na\tb\t{value}\n"
     with pytest.raises(UserError, match=f"line 2: the label '{value}' is not a similarity"):

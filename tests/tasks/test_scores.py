@@ -83,3 +83,45 @@ def test_micro_f1_leaves_out_the_background():
 def test_misaligned_tags_are_refused():
     with pytest.raises(ValueError, match="shape"):
         scores("tagging", "XY", ("accuracy",), [[0], [1, 1]], [[0, 1], [1]])
+
+
+def test_a_tag_that_the_task_lacks_is_a_false_entity():
+    assert scores("tagging", ("B-X", "O"), ("f1",), [[0, 1]], [[0, 2]]) == pytest.approx({"f1": 2 / 3})
+
+
+def test_bleu_equals_its_closed_form_with_uneven_references():
+    references = [["a b c d e f g"], ["v w x y", "p q r s"]]
+    expected = math.exp(1 - 11 / 9) * (8 / 9 * 6 / 7 * 4 / 5 * 2 / 3) ** 0.25
+    result = scores("text_to_text", (), ("bleu",), references, ["a b c d z", "p q r s"])
+    assert result == pytest.approx({"bleu": expected})
+
+
+def test_rouge_stems_and_takes_the_best_reference():
+    references, metrics = [["nothing alike", "Cats are running home."]], ("rouge1", "rouge2", "rougeL")
+    result = scores("text_to_text", (), metrics, references, ["home, cat are"])
+    assert result == pytest.approx({"rouge1": 6 / 7, "rouge2": 2 / 5, "rougeL": 4 / 7})
+
+
+@pytest.mark.parametrize(
+    "text", ["кошка спит дома весь день", "猫在家里睡觉", "ねこはいえでねている", "बिल्ली घर पर सो रही"]
+)
+def test_other_scripts_are_scored(text):
+    assert scores("text_to_text", (), ("rouge2", "bleu"), [[text]], [text]) == pytest.approx({"rouge2": 1, "bleu": 1})
+    assert 0.5 < scores("text_to_text", (), ("rouge1",), [[text]], [text[:-2]])["rouge1"] < 1
+
+
+def test_squad_normalises_and_takes_the_best_answer():
+    answers = [[(0, "Denver"), (0, "The Denver Broncos")], [(0, "Santa Clara, California")], [(0, "gold")]]
+    result = scores("question_answering", (), ("exact_match", "f1"), answers, ["denver  broncos!", "in California", ""])
+    assert result == pytest.approx({"exact_match": 1 / 3, "f1": (1 + 2 / 5) / 3})
+
+
+@pytest.mark.peer
+def test_squad_equals_transformers():
+    from transformers.data.metrics.squad_metrics import compute_exact, compute_f1
+
+    generator, words = random.Random(0), ["The", "a", "an", "cat", "Cat,", "cat's", "é", "(1)", "the-cat", "–"]
+    for _ in range(300):
+        truth, found = (" ".join(["x" * full, *generator.choices(words, k=2)]) for full in (1, generator.randint(0, 1)))
+        expected = {"exact_match": compute_exact(truth, found), "f1": compute_f1(truth, found)}
+        assert scores("question_answering", (), tuple(expected), [[(0, truth)]], [found]) == pytest.approx(expected)

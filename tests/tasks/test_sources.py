@@ -14,7 +14,7 @@ def make(folder, *names):
 def test_nested_folders_are_sorted_and_others_are_logged(tmp_path, caplog):
     make(tmp_path / "b" / "SST-2")
     make(tmp_path / "a", "train.conll", "dev.conll")
-    make(tmp_path / "notes" / "old", "train.json")
+    make(tmp_path / "notes" / "old", "train.log")
     make(tmp_path / ".hidden")
     assert [task.name for task in load_tasks([tmp_path])] == ["a", "sst2"]
     [message] = caplog.messages
@@ -35,12 +35,9 @@ def test_duplicate_names(tmp_path):
     ("files", "source", "message"),
     [
         (["train.tsv"], "missing", "missing does not exist"),
-        (["train.tsv"], "task/train.tsv", "is a file"),
-        (["train.csv"], "task", "Found no task"),
-        (["train.tsv", "test.tsv"], "task", "has no dev.tsv"),
-        (["dev.tsv"], "task", "has no train.tsv"),
-        (["train.conll", "test.conll"], "task", "has no dev file"),
-        (["train.conll", "dev.conll", "valid.conll"], "task", "several dev files: dev.conll, valid.conll"),
+        (["a.tsv", "b.tsv"], "task", "Found no task"),
+        (["dev.tsv"], "task", "has no train file"),
+        (["train.conll", "a.dev.conll", "valid.conll"], "task", "several dev files: a.dev.conll, valid.conll"),
         (["train.conll.gz", "dev.conll"], "task", "train.conll.gz"),
     ],
 )
