@@ -56,15 +56,7 @@ class MetricsLog:
         if not self._unsent:
             return
         if self._path.exists():
-            # A bucket cannot append, but it can join objects. A repeated request finds the named generation gone.
-            files, part = bucket_files(), self._path.with_name(f".{self._path.name}.part")
-            before = files.info(str(self._path))
-            write_bytes(part, self._unsent)
-            with suppress(FileNotFoundError):
-                files.merge(str(self._path), [f"{self._path}#{before['generation']}", str(part)])
-            if files.size(str(self._path)) != before["size"] + len(self._unsent):
-                raise OSError(f"{self._path} was changed by something else. Run the same command again.")
-            remove(part)
+            _append_in_bucket(self._path, self._unsent)
         else:
             write_bytes(self._path, self._unsent)
         self._unsent, self._sent_at = b"", time.monotonic()
@@ -98,6 +90,21 @@ class MetricsLog:
         if is_remote(self._path):
             return bucket_files().open(str(self._path), block_size=2**18, cache_type="readahead")
         return self._path.open("rb")
+
+
+def _append_in_bucket(path: Path, content: bytes) -> None:
+    """A bucket cannot append, but it can join objects. The precondition stops a repeated request from joining twice."""
+    files, part = bucket_files(), path.with_name(f".{path.name}.part")
+    before = files.info(str(path))
+    write_bytes(part, content)
+    bucket, name, _ = files.split_path(str(path))
+    sources = [{"name": name}, {"name": files.split_path(str(part))[1]}]
+    request = {"sourceObjects": sources, "destination": {"name": name}}
+    with suppress(FileExistsError):
+        files.call("POST", "b/{}/o/{}/compose", bucket, name, json=request, ifGenerationMatch=before["generation"])
+    if files.size(str(path)) != before["size"] + len(content):
+        raise OSError(f"{path} was changed by something else. Run the same command again.")
+    remove(part)
 
 
 def _parse(line: bytes) -> Row | None:
