@@ -1,7 +1,7 @@
 """Opens a trained model: a run's folder, a Hugging Face folder or a Hub name."""
 
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import fields, replace
 from functools import lru_cache
 from pathlib import Path
@@ -41,7 +41,7 @@ def load(source: str | Path) -> Model:
     is_run = (RunFolder(source).path / "provenance.json").is_file()
     if is_remote(source) and not is_run:
         source = local_copy(source)
-    model = _read(source, is_run, _run_stamp(source) if is_run else _folder_stamp(Path(source).expanduser()))
+    model = _read(source, is_run, _run_stamp(source) if is_run else _stamp(Path(source).expanduser().glob("*")))
     if sum(leaf.nbytes for leaf in jax.tree.leaves(model.parameters)) > CACHED_BYTES:
         _read.cache_clear()
     # The caller gets a tree of its own, so that it cannot change what the next one gets.
@@ -73,20 +73,20 @@ def _read_run(run: RunFolder) -> Model:
     )
 
 
-def _run_stamp(source: str | Path) -> str:
-    """A finished run never changes, and one that is made again differs in its seconds at least."""
+def _run_stamp(source: str | Path) -> Hashable:
+    """A run that is made again differs in its result's seconds at least."""
     run = RunFolder(source)
     config, result = run.config(), run.result()
     if config is None or result is None:
         raise UserError(f"The run in {source} has not finished. Run its command again to finish it.")
     require(result["state"] == "finished", f"The run in {source} diverged, so it has no model.")
-    return digest([config, result])
+    return digest([config, result]), _stamp([] if is_remote(source) else run.checkpoints.rglob("*"))
 
 
-def _folder_stamp(folder: Path) -> Hashable:
-    """Empty for a Hub name, which so means one model for as long as it is cached."""
-    files = {file.name: file.stat() for file in folder.glob("*") if file.is_file()}
-    return frozenset((name, each.st_ino, each.st_size, each.st_ctime_ns) for name, each in files.items())
+def _stamp(files: Iterable[Path]) -> Hashable:
+    """A Hub name has no files here, and so means one model for as long as that is cached."""
+    states = {file: file.stat() for file in files if file.is_file()}
+    return frozenset((file, each.st_ino, each.st_size, each.st_ctime_ns) for file, each in states.items())
 
 
 @lru_cache(maxsize=1)

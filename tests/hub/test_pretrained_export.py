@@ -49,3 +49,19 @@ def test_same_ids_and_logits(name, objective, changes, class_name, store, tiny, 
     assert peer.config.eos_token_id == end
     assert (ids[0][-1] == end) == (objective != "causal_lm")  # a prompt must not close its document
     assert logit_error(model, peer, tokenizer(TEXTS, padding=True)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "class_name"),
+    [("llama-tiny", "mood", "LlamaForSequenceClassification"), ("t5-tiny", "tags", "T5ForTokenClassification")],
+)
+def test_a_fine_tuned_run_keeps_its_head_and_labels(name, task, class_name, small_model, toy, logit_error, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    settings = {"steps": 3, "batch": 8, "length": 32, "devices": 1}
+    isoflop.finetune(small_model(name), toy / "tasks" / task, tmp_path / "run", settings)
+    model = isoflop.load(tmp_path / "run")
+    out = isoflop.export(model, tmp_path / "out")
+    peer, report = getattr(transformers, class_name).from_pretrained(out, output_loading_info=True)
+    assert not any(report.values())
+    assert tuple(peer.config.id2label.values()) == model.labels == isoflop.load(out).labels
+    assert logit_error(model, peer, transformers.AutoTokenizer.from_pretrained(out)(TEXTS, padding=True)) < 1e-5
