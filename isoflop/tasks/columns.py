@@ -1,7 +1,7 @@
 """Chooses a table's text and label columns where the user has not."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from isoflop.errors import UserError
 from isoflop.tasks import names
@@ -21,7 +21,7 @@ def choose_columns(table: Table, source: TaskSource, glue: str | None) -> tuple[
     elif glue:
         name = "2" if _is_bare_cola(table, glue) else GLUE[glue].columns[-1]
         label = table.find("label" if "label" in keys and column_key(name) not in keys else name, "--label")
-    elif _languages(table) and not (source.text and set(keys) & set(names.LABELS)):
+    elif _languages(table) and (source.source or source.target or set(keys).isdisjoint(names.LABELS)):
         first, label = _direction(table, source)
         return [first], label
     else:
@@ -85,9 +85,7 @@ def _direction(table: Table, source: TaskSource) -> tuple[int, int]:
 
 def _guess_label(table: Table, texts: list[int]) -> int:
     keys = {key: index for index, key in enumerate(table.keys) if index not in texts}
-    # QNLI's columns include SST-2's, so the longest match wins.
-    layouts = [columns for columns in names.GLUE_COLUMNS.values() if set(columns) <= keys.keys()]
-    known = [max(layouts, key=len)[-1]] if layouts else [name for name in names.LABELS if name in keys]
+    known = list(_glue_columns(keys)[-1:]) or [name for name in names.LABELS if name in keys]
     if keys.keys() & {"instruction", "prompt"}:  # such data often has a `category` too
         known = [name for name in known if name in (*names.REPLIES, "label")] or known
     if known and (len(known) == 1 or known[0] in ("label", "labels", "target", "nertags")):
@@ -107,11 +105,18 @@ def _guess_texts(table: Table, label: int | None) -> list[int] | None:
     keys = {key: name for index, (key, name) in enumerate(zip(table.keys, table.header, strict=True)) if index != label}
     # With no label chosen, an `answer` column is most likely that label.
     pairs = [pair for pair in names.PAIRS if set(pair) <= keys.keys() and not (label is None and "answer" in pair)]
+    if glue := _glue_columns(table.keys):
+        pairs = [glue[:-1]] if label in (None, table.keys.index(glue[-1])) else pairs
     singles = [name for name in names.TEXTS if name in keys]
     if pairs or len(singles) == 1 or singles[:1] in (["text"], ["sentence"]):
         return [table.find(keys[name], "--text") for name in (pairs[0] if pairs else singles[:1])]
     rest = [index for index in _data_columns(table) if index != label and table.keys[index] not in names.LABELS]
     return rest if len(rest) == 1 else None
+
+
+def _glue_columns(keys: Iterable[str]) -> tuple[str, ...]:
+    """QNLI's columns include SST-2's, so the longest match wins."""
+    return max((own for own in names.GLUE_COLUMNS.values() if set(own) <= set(keys)), key=len, default=())
 
 
 def _data_columns(table: Table) -> list[int]:

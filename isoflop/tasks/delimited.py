@@ -42,7 +42,8 @@ def read_delimited(
         text = text[hint.end() :]
     separator, start, evidence = find_header(text, source.separator or (hint[1] if hint else None), wanted)
     quoted = source.quotes == "csv" if source.quotes else separator != "\t" or is_quoted(text)
-    lines, rows = [], []
+    lines: list[int] = []
+    rows: list[list[str]] = []
     try:
         for line, cells in _records(text, separator, quoted, strict=True):
             if line < start:
@@ -140,10 +141,11 @@ def quotes_hold_breaks(text: str) -> bool:
 
 def _records(text: str, separator: str, quoted: bool, strict: bool) -> Iterator[Record]:
     """The rows that are not blank, without white space around cells or empty cells at the end."""
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     # Spaces may pad a quoted cell, in a file that was typed or aligned.
     lines = each_line(_unpadded(text, separator) if quoted else text)
-    reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=strict)
+    reader = csv.reader(
+        lines, delimiter=separator, quotechar='"' if quoted else None, skipinitialspace=True, strict=strict
+    )
     line = 1
     try:
         for written in reader:
@@ -165,8 +167,10 @@ def _unpadded(text: str, separator: str) -> str:
 
 
 def _begins_with_data(rows: list[list[str]]) -> bool:
-    """A column's name is not a number, and does not come again below it."""
+    """A column's name is not a number or a lone sentence, and does not come again below it."""
     first = rows[0]
+    if len(first) == 1 and re.search(r" .* |[.!?。]$", first[0]):
+        return True
     if first == [str(number) for number in range(len(first))]:  # pandas' names for unnamed columns
         return False
     repeats = (cell == name != "" for row in rows if row != first for cell, name in zip(row, first, strict=False))

@@ -46,8 +46,8 @@ def read_inputs(
     texts = choose_texts(table, source, glue if table.header != ["text"] else None)
     columns = [table.header[index] for index in texts]
     inputs = input_texts(table, texts, kind)
-    if len(table.header) > 1:
-        logger.info(f"{path}: the text is {' and '.join(map(repr, columns))}; --text changes that")
+    if table.keys not in (["text"], ["words"]):
+        logger.info(f"{path}: the text is the column {' and '.join(map(repr, columns))}; --text changes that")
     if empty := [row for row, asked in enumerate(inputs) if not any(asked)]:
         logger.warning(f"{table.place(empty[0])}: no text, so the prediction means nothing ({len(empty):,} such rows).")
     if kind == "text_to_text":

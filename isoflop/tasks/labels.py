@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 def tidy(label: str) -> str:
     """pandas writes 1 as 1.0, NumPy as 1.000e+00, and Excel writes true as TRUE."""
     label = re.sub(r"^(-?\d+)(\.0+|,00?)$", r"\1", " ".join(unicodedata.normalize("NFC", label).split()))
-    if re.fullmatch(r"-?\d\.\d+e\+0\d", label, re.IGNORECASE) and float(label).is_integer():
+    if re.fullmatch(r"-?\d(\.\d+)?e\+0?\d", label, re.IGNORECASE) and float(label).is_integer():
         return str(int(float(label)))
     return label.lower() if label.lower() in ("true", "false") else label
 

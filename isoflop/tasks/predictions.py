@@ -125,7 +125,7 @@ def _submission_name(inputs: Inputs) -> str:
 
 def _submission(inputs: Inputs, predictions: list) -> str:
     layout = GLUE[inputs.glue or ""]
-    written = {}
+    written: dict[str, str] = {}
     for index, label in enumerate(layout.labels):
         spellings = [label, str(index), f"LABEL_{index}"] if layout.numbered else [label]
         written |= dict.fromkeys(map(fold, spellings), str(index) if layout.numbered else label)

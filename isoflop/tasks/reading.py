@@ -100,6 +100,8 @@ def _read_tables(name: str, files: Files, source: TaskSource, official: str | No
     columns = [table.header[index] for index in (*texts, label)]
     glue = official or _glue_with(columns)
     kind, reason = _kind(table, texts, label, source, official)
+    if is_glue_folder and kind == "text_to_text" and not (source.kind or source.template):
+        kind, reason = "classification", "the folder is laid out like GLUE's"
     if len(texts) > 2 and kind != "text_to_text" and not (source.template or source.kind == "text_to_text"):
         raise UserError(f"--text takes one column or two, and got {len(texts)}. Join them with --template.")
     extractive = not (source.template or source.kind == "text_to_text")

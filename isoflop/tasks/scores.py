@@ -56,7 +56,8 @@ def entities(tags: Iterable[str]) -> list[tuple[int, int, str]]:
 
 
 def _score_mixture(task: Task, predictions: Mapping[str, Sequence]) -> dict[str, float]:
-    scores, mains = {}, []
+    scores: dict[str, float] = {}
+    mains = []
     for part in task.parts:
         main = next(iter(part.dev))
         own = score(replace(part, dev={main: part.dev[main]}), {main: predictions[part.name]})

@@ -14,7 +14,7 @@ from isoflop.tasks.description import Place, TaskSource, as_source, mixture, tas
 from isoflop.tasks.folders import TASK_FOLDER, Files, column_of, is_split_name, split_files, task_folders, unsplit_files
 from isoflop.tasks.glue import GLUE, PAPER_TASKS, glue_name, hub_files
 from isoflop.tasks.labels import match_labels, with_model_labels
-from isoflop.tasks.lines import read_text
+from isoflop.tasks.lines import read_text, suffix
 from isoflop.tasks.names import LANGUAGE_OF, column_key
 from isoflop.tasks.prompts import as_text, mix
 from isoflop.tasks.reading import read_task
@@ -100,7 +100,7 @@ def _local_files(path: Path, source: TaskSource, for_training: bool) -> Iterator
     if not path.is_dir():
         train = source.train or (source.path if for_training or source.dev else None)
         given = {"train": train, "dev": source.dev or (None if train else source.path)}
-        yield path, {split: _given_files(Path(file).expanduser()) for split, file in given.items() if file}
+        yield path, {split: _given_files(Path(file).expanduser(), source) for split, file in given.items() if file}
         return
     require(
         source.path and not source.dev,
@@ -114,12 +114,14 @@ def _local_files(path: Path, source: TaskSource, for_training: bool) -> Iterator
         yield path, {"train" if for_training else "dev": files}
 
 
-def _given_files(path: Path) -> list[Path]:
+def _given_files(path: Path, source: TaskSource) -> list[Path]:
     require(
         path.exists() and not path.is_dir(),
         f"{path} {'is a folder' if path.exists() else 'does not exist'}. Give a file.",
     )
-    return unsplit_files(path)
+    # reviews_en.txt beside reviews_de.txt may well be a table of its own.
+    is_alone = suffix(path) == ".txt" and column_of(path) in LANGUAGE_OF and not (source.source or source.target)
+    return [path] if is_alone else unsplit_files(path)
 
 
 def _read_local(place: Path, files: Files, source: TaskSource, for_training: bool) -> Task:

@@ -145,7 +145,7 @@ def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
 
 def _from_records(path: Path, records: Iterable[Any]) -> Table:
     header: dict[str, str] = {}
-    rows = []
+    rows: list[list] = []
     fold = cache(lambda name: name.strip().lower())  # a field is one column, however each row spells it
     for record in records:
         if not isinstance(record, dict):

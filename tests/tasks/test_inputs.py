@@ -31,6 +31,7 @@ SQUAD = json.dumps({"data": [{"paragraphs": [{"context": "In Rome.", "qas": [{"i
         ("a.csv", "ID;Text;label\n9;b, c;\n4;a;x\n", "classification", [("b, c",), ("a",)], ["9", "4"]),
         ("a.csv", 'text\nb, c\nd, e\n"f, ""g"""\n', "classification", [("b, c",), ("d, e",), ('f, "g"',)], list("012")),
         ("a.txt", 'b, "c"\n\nd, e\n', "classification", [('b, "c"',), ("d, e",)], ["0", "1"]),
+        ("a.csv", "It is good.\nBad\n", "classification", [("It is good.",), ("Bad",)], ["0", "1"]),
         ("a.txt", "premise\thypothesis\na\tb\n", "classification", [("a", "b")], ["0"]),
         ("a.txt", "a b\nc d\n", "tagging", [("a", "b"), ("c", "d")], ["0", "1"]),
         ("a.txt", "a X\nb Y\n\nc X\n", "tagging", [("a", "b"), ("c",)], ["0", "1"]),
