@@ -7,16 +7,11 @@ import sys
 import threading
 import time
 import traceback
-from dataclasses import replace
-from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from isoflop.errors import UserError
-from isoflop.studies.launchers.launch import PREPARE, REPORT, Launch
-
-if TYPE_CHECKING:
-    from isoflop.studies.design import Design
+from isoflop.errors import UserError, explaining_a_full_disk
+from isoflop.runs import signals
+from isoflop.studies.launchers.launch import Launch
 
 logger = logging.getLogger("isoflop")
 
@@ -25,14 +20,11 @@ def array_task(folder: Path, stage: str, task: int, tasks: int) -> bool:
     """Does every `tasks`-th job of a stage, since a stage may have more jobs than an array may have tasks."""
     launch = Launch.read(folder)
     jobs = next(jobs for jobs in launch.stages if jobs.stage == stage)
-    together, succeeded = jobs.distributed and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1, True
+    together, succeeded = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1, True
     for index in jobs.indices[task::tasks]:
-        if jobs.needs and not _marker(folder, jobs.needs, index).exists():
-            logger.warning(f"{stage} {index} is left out, as {jobs.needs} {index} failed or was cancelled.")
-        elif not _attempt(folder, launch.out, stage, index, together):
-            if together:  # the others wait in a step, and JAX's own exit would wait for them
-                os._exit(1)
-            succeeded = False
+        succeeded &= _attempt(folder, launch.out, stage, index, together)
+        if together and not succeeded:  # the others wait in a step, and JAX's own exit would wait for them
+            os._exit(1)
     return succeeded
 
 
@@ -52,11 +44,12 @@ def serve(folder: Path) -> bool:
 
 
 def _attempt(folder: Path, out: str, stage: str, index: int, together: bool) -> bool:
-    from isoflop.studies.running import run_jobs  # by now, a local worker has been pinned
+    from isoflop.studies.launchers.snapshot import read  # by now, a local worker has been pinned
+    from isoflop.studies.running import run_jobs
 
     try:
-        run_jobs(_design(folder, together, stage in (PREPARE, REPORT)), out, stage, [index])
-        _marker(folder, stage, index).touch()
+        with explaining_a_full_disk(out):
+            run_jobs(read(folder, together), out, stage, [index])
     except (UserError, OSError) as error:
         print(f"isoflop: {error}", file=sys.stderr, flush=True)
     except Exception:
@@ -65,22 +58,6 @@ def _attempt(folder: Path, out: str, stage: str, index: int, together: bool) -> 
         logger.info(f"{stage} {index} is done")
         return True
     return False
-
-
-@cache
-def _design(folder: Path, together: bool, on_cpu: bool) -> "Design":
-    from isoflop.studies.launchers.snapshot import read
-    from isoflop.training.devices import Execution
-
-    asked = read(folder, together)
-    if not on_cpu:
-        return asked
-    modest = Execution(devices=1)  # these stages train nothing, and lack the devices that the settings count on
-    return replace(asked, arms={name: replace(request, execution=modest) for name, request in asked.arms.items()})
-
-
-def _marker(folder: Path, stage: str, index: int) -> Path:
-    return folder / "done" / f"{stage}-{index}"
 
 
 def _stop_when_orphaned(parent: int) -> None:
@@ -93,8 +70,9 @@ def main(folder: str, *task: str) -> bool:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     logger.handlers, logger.propagate = [handler], False
-    logger.setLevel(logging.INFO)
-    return array_task(Path(folder), task[0], int(task[1]), int(task[2])) if task else serve(Path(folder))
+    logger.setLevel(logging.WARNING if task and int(os.environ.get("SLURM_PROCID", 0)) else logging.INFO)  # one log
+    with signals.enforced("isoflop: stopped"):
+        return array_task(Path(folder), task[0], int(task[1]), int(task[2])) if task else serve(Path(folder))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """A launch: a study as it was when it was started, in a folder from which its jobs read it. Imports no JAX."""
 
-import json
 import os
 import secrets
 import shutil
@@ -35,7 +34,7 @@ class Jobs:
     stage: str
     indices: list[int]
     distributed: bool  # whether several hosts can share one job
-    needs: str | None  # the stage of which job I must have succeeded before this one's job I
+    paired: bool  # whether job I needs, of the stage before, only job I
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,11 @@ class Launch:
     shard: list[int] | None
     fingerprint: str = ""  # of what the study file gave at launch
     stages: list[Jobs] = field(default_factory=list)
+    devices: int = 1  # that the settings count on, and so that the stages on a CPU simulate when they check them
+
+    @property
+    def on_cpu(self) -> dict[str, str]:
+        return ON_CPU | {"JAX_NUM_CPU_DEVICES": str(self.devices)}
 
     @property
     def name(self) -> str:
@@ -75,9 +79,7 @@ class Draft:
         out = as_path(self.launch.out)
         if not (out / FILE_NAME).exists():  # marks the folder as a study's until the first job lists its runs
             write_manifest(out, Manifest(self.launch.name, "matmul", (), ()))
-        self.folder.mkdir(parents=True)
-        for name in ("logs", "done"):
-            (self.folder / name).mkdir()
+        (self.folder / "logs").mkdir(parents=True)
         for path in filter(Path.is_file, self.scratch.rglob("*")):
             copy = self.folder / path.relative_to(self.scratch)
             copy.parent.mkdir(parents=True, exist_ok=True)
@@ -131,7 +133,7 @@ def drafted(
         require_unused(out, apart_from="data")
     home = absolute(logs or (LAUNCHES if is_remote(out) else out / LAUNCHES))
     require(not is_remote(home), f"Scripts and logs need a folder on a disk, not {home}. Choose another --logs.")
-    asked = json.loads(json.dumps([dict(overrides), corpus, tasks, shard], default=_plain))
+    asked = map(as_json, (overrides, corpus, tasks, shard))
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         Launch(str(study), str(out), str(Path.cwd()), *asked).write(scratch)
@@ -143,10 +145,16 @@ def drafted(
         yield Draft(Launch.read(scratch), home / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}", scratch)
 
 
-def _plain(value: Any) -> Any:
+def as_json(value: Any) -> Any:
+    """Settings or paths as a JSON value."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if isinstance(value, range):
-        return list(value)
-    require(hasattr(value, "tolist"), f"A launcher cannot hand {value!r} to its jobs. Put it in the study file.")
-    return value.tolist()
+    if isinstance(value, Mapping):
+        return {as_json(key): as_json(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple | range):
+        return list(map(as_json, value))
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    is_plain = isinstance(value, str | int | float | None)
+    require(is_plain, f"A launcher cannot hand {value!r} to its jobs. Put it in the study file.")
+    return value

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 import isoflop
 from isoflop.errors import UserError
+from isoflop.runs import signals
 from isoflop.settings import require
 from isoflop.studies.launchers.launch import ENVIRONMENT, ON_CPU, PREPARE, Draft, Jobs, Submission, command
 
@@ -46,7 +47,7 @@ def run(draft: Draft, per_gpu: int, throttle: int | None, dry_run: bool) -> "Rep
         return Submission(draft.folder, "\n".join([summary, *counts]))
     draft.keep()
     logger.info(f"{summary}. Logs: {draft.folder / 'logs'}")
-    if failed := _work(draft.folder, [Slot("the CPU", ON_CPU)], [[deque([(PREPARE, 0)])]]):
+    if failed := _work(draft.folder, [Slot("the CPU", draft.launch.on_cpu)], [[deque([(PREPARE, 0)])]]):
         raise UserError(f"The study's data could not be prepared.\n{failed[0]}")
     failed = _work(draft.folder, places, _rounds(stages[1:-1]))
     written = isoflop.report(draft.launch.out)
@@ -86,7 +87,7 @@ def _rounds(stages: Sequence[Jobs]) -> list[list[deque[Job]]]:
     """Chains of jobs that can run side by side. One that needs only its partner follows it on the same worker."""
     rounds: list[dict[int, deque[Job]]] = []
     for jobs in stages:
-        if not jobs.needs:
+        if not jobs.paired:
             rounds.append({})
         for index in jobs.indices:
             rounds[-1].setdefault(index, deque()).append((jobs.stage, index))
@@ -96,14 +97,15 @@ def _rounds(stages: Sequence[Jobs]) -> list[list[deque[Job]]]:
 def _work(folder: Path, places: Sequence[Slot], rounds: Sequence[Sequence[deque[Job]]]) -> list[str]:
     """Runs the rounds in turn, and describes each job that failed."""
     workers, failed = [_Worker(folder, slot) for slot in places], []
-    try:
-        for chains in rounds:
-            failed += _round(workers, deque(chains))
-    finally:
-        for worker in workers:
-            worker.dismiss()
-        for worker in workers:
-            worker.wait()
+    with signals.handled():
+        try:
+            for chains in rounds:
+                failed += _round(workers, deque(chains))
+        finally:
+            for worker in workers:
+                worker.dismiss()
+            for worker in workers:
+                worker.wait()
     return failed
 
 

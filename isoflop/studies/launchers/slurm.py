@@ -12,8 +12,8 @@ from typing import Any
 
 from isoflop.errors import UserError, unknown
 from isoflop.files import read_json, write_json
-from isoflop.settings import require
-from isoflop.studies.launchers.launch import ENVIRONMENT, ON_CPU, PREPARE, REPORT, Draft, Jobs, Submission, command
+from isoflop.settings import require, section
+from isoflop.studies.launchers.launch import ENVIRONMENT, PREPARE, REPORT, Draft, Jobs, Submission, command
 
 JOB_IDS = "jobs.json"
 DEFAULT_ARRAY_SIZE = 1001  # Slurm's own, for a dry run on a machine without Slurm
@@ -21,6 +21,9 @@ WARNING_SECONDS = 300  # before the time limit, for a run to save
 RESERVED = ("array", "chdir", "clusters", "dependency", "error", "output", "test-only", "wait", "wrap")
 GPU_OPTIONS = re.compile(r"gres.*|.*gpu.*|tres-.*")
 TASK_OPTIONS = re.compile(r"nodes|ntasks.*")
+
+# After SIGTERM a task's status is 143 however it ends: JAX aborts a process whose peer has left first.
+STOPPABLE = ("bash", "-c", 'trap "exit 143" TERM; "$@"', "job")
 
 REQUEUE = """\
 # 143 is SIGTERM: pre-emption, or the time limit is near. After scancel the job is no longer RUNNING.
@@ -60,11 +63,11 @@ def submit(draft: Draft, site: Site, dry_run: bool) -> Submission:
 
 
 def _check(options: Mapping[str, Any], stages: Sequence[Jobs]) -> None:
-    shared = {jobs.stage: jobs.distributed for jobs in stages}
+    known = [jobs.stage for jobs in stages]
     for key, value in options.items():
         stage, _, name = key.rpartition(".")
-        if stage and stage not in shared:
-            raise unknown("stage", stage, shared)
+        if stage and stage not in known:
+            raise unknown("stage", stage, known)
         require(
             re.fullmatch(r"[a-z][a-z0-9-]+", name),
             f"'{key}' is not an option of sbatch. Write its long name without dashes, as in --sbatch partition=gpu.",
@@ -72,7 +75,7 @@ def _check(options: Mapping[str, Any], stages: Sequence[Jobs]) -> None:
         require(name not in RESERVED, f"isoflop sets or rules out sbatch's --{name} itself. Leave it out.")
         require(str(value).isprintable(), f"sbatch cannot read a line break or control character in --{name}.")
         require(
-            not stage or shared[stage] or not TASK_OPTIONS.fullmatch(name) or str(value) == "1",
+            stage not in (PREPARE, REPORT) or not TASK_OPTIONS.fullmatch(name) or str(value) == "1",
             f"A job of the stage {stage} is one process. Leave out {key}.",
         )
 
@@ -97,8 +100,8 @@ def _options(jobs: Jobs, site: Site) -> dict[str, Any]:
     if not jobs.distributed:
         options = {name: value for name, value in options.items() if not TASK_OPTIONS.fullmatch(name)}
         options |= {"nodes": 1, "ntasks": 1}
-    prefix = f"{jobs.stage}."
-    options |= {key.removeprefix(prefix): value for key, value in site.options.items() if key.startswith(prefix)}
+    for stage in (jobs.stage.removeprefix("tune-"), jobs.stage):  # trials are like the runs that they stand for
+        options |= section(site.options, stage)
     if jobs.stage not in (PREPARE, REPORT):  # which keep no checkpoint, so would be cut short for ever
         options = {"signal": f"TERM@{_warning_seconds(str(options.get('time')))}"} | options
     return {name: value for name, value in options.items() if value not in ("", None) and value is not False}
@@ -123,7 +126,7 @@ def _script(draft: Draft, jobs: Jobs, site: Site, tasks: int) -> str:
         "requeue": True,
         **_options(jobs, site),
     }
-    environment = ENVIRONMENT | (ON_CPU if jobs.stage in (PREPARE, REPORT) else {})
+    environment = ENVIRONMENT | (draft.launch.on_cpu if jobs.stage in (PREPARE, REPORT) else {})
     srun = ["srun", "--export=ALL", "--kill-on-bad-exit=0"]  # a task that has saved must not cut another short
     if "cpus-per-task" in options:  # which srun does not inherit in every version
         srun.append(f"--cpus-per-task={options['cpus-per-task']}")
@@ -137,7 +140,7 @@ def _script(draft: Draft, jobs: Jobs, site: Site, tasks: int) -> str:
         *([f"eval {_word(site.setup)} || exit"] if site.setup else []),
         f"export {' '.join(f'{name}={value}' for name, value in environment.items())}",
         "trap : TERM  # stays while the run saves",
-        f"{' '.join(map(_word, srun))} \\\n    {program} $SLURM_ARRAY_TASK_ID {tasks}",
+        f"{' '.join(map(_word, [*srun, *STOPPABLE]))} \\\n    {program} $SLURM_ARRAY_TASK_ID {tasks}",
         "status=$? task=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID",
         REQUEUE,
     ]

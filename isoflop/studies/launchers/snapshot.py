@@ -2,30 +2,35 @@
 
 import ast
 import dataclasses
+import logging
+import math
 import os
 import sys
 import tempfile
 from collections.abc import Iterator
+from functools import cache
 from importlib import import_module
 from importlib.machinery import PathFinder
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from isoflop.errors import UserError
 from isoflop.files import as_path, digest
 from isoflop.settings import keys, require, to_record
+from isoflop.studies.budgets import Budgets
 from isoflop.studies.definition import SHIPPED, read_study
-from isoflop.studies.design import Design, design, paths
-from isoflop.studies.launchers.launch import MISTAKE, PREPARE, REPORT, Jobs, Launch
-from isoflop.studies.running import DATA, stages
-from isoflop.tasks.sources import load_tasks
-from isoflop.training.corpus import Corpus
+from isoflop.studies.design import Design, design
+from isoflop.studies.launchers.launch import MISTAKE, Jobs, Launch, as_json
+from isoflop.studies.running import DATA, shard_jobs, stages
+from isoflop.studies.work import Inputs
 from isoflop.training.devices import Execution
 
 OWN, EXPERIMENTS = "study", "experiments"  # the folders of a user's files, and of shipped studies
 CURE = "Write what it reads from other files, the clock or the environment into the study file, or pass it as key=value"
 
 
+@cache
 def read(folder: Path, together: bool = False) -> Design:
     """The study as it was at launch. `together` lets this process join the other tasks of its `srun`."""
     launch = Launch.read(folder)
@@ -44,7 +49,9 @@ def take(folder: Path) -> None:
     asked = design(launch.study, _overrides(launch), launch.corpus, launch.tasks)
     data = {name: _paths(getattr(asked, name)) for name in ("corpus", "tasks") if getattr(launch, name) is None}
     fingerprint, jobs = _fingerprint(launch.study, launch), list(_jobs(asked, launch.shard))
-    dataclasses.replace(launch, fingerprint=fingerprint, stages=jobs, **data).write(folder)
+    executions = [setup.request.execution for setup in asked.setups]
+    devices = math.lcm(*(execution.devices or execution.fsdp or 1 for execution in executions))
+    dataclasses.replace(launch, fingerprint=fingerprint, stages=jobs, devices=devices, **data).write(folder)
 
     for module, files in _sources(launch.study):
         for name, original in files.items():
@@ -53,6 +60,7 @@ def take(folder: Path) -> None:
         for loaded in [name for name in sys.modules if f"{name}.".startswith(f"{module}.")]:
             del sys.modules[loaded]
     sys.path[:] = search
+    logging.disable(logging.WARNING)  # they have been shown, or the first job will show them
     try:
         copied = read(folder)
     except UserError as error:
@@ -67,10 +75,12 @@ def _overrides(launch: Launch, together: bool = False) -> dict[str, Any]:
     return launch.overrides if together else launch.overrides | {"distributed": False}
 
 
-def _paths(sources: Any) -> list[str] | None:
+def _paths(sources: Any) -> Any:
     """Sources that are plain paths, which the file may have made from its own location. The others stay with it."""
-    listed = sources if isinstance(sources, list | tuple) else [sources]
-    return list(map(os.fspath, listed)) if all(isinstance(each, str | os.PathLike) for each in listed) else None
+    try:
+        return as_json(sources)
+    except UserError:
+        return None
 
 
 def _fingerprint(source: str | Path, launch: Launch) -> str:
@@ -89,14 +99,9 @@ def _fingerprint(source: str | Path, launch: Launch) -> str:
 
 
 def _jobs(asked: Design, shard: list[int] | None) -> Iterator[Jobs]:
-    before = None
     for stage in stages(asked):
-        indices = list(range(stage.jobs))
-        if shard and stage.name not in (PREPARE, REPORT):
-            indices = indices[shard[0] :: shard[1]]
-        if indices:
-            yield Jobs(stage.name, indices, stage.distributed, before if stage.paired else None)
-        before = stage.name
+        if indices := shard_jobs(asked, stage.name, shard) if shard else list(range(stage.jobs)):
+            yield Jobs(stage.name, indices, stage.distributed, stage.paired)
 
 
 def _sources(study: str) -> Iterator[tuple[str, dict[Path, Path]]]:
@@ -134,21 +139,19 @@ def _imported(file: Path) -> set[str]:
 
 def _check_data(asked: Design, out: Path) -> None:
     """What can be checked on a login node, without reading the corpus or calling the study's data functions."""
-    if not callable(asked.corpus):
-        Corpus(paths(asked.corpus, out), out / DATA)
+    inputs = Inputs(asked, out / DATA)
+    for setup in asked.setups:
+        if not callable(setup.corpus):
+            inputs.corpus(setup)
     if not callable(asked.tasks):
-        tasks = load_tasks(paths(asked.tasks, out))
-        asked.check_tasks([task.name for task in tasks])
-        for task in tasks:
-            asked.finetune_config(task)
+        asked.check_tasks([task.name for task in inputs.tasks])
+        for task, setup in product(inputs.tasks, asked.setups):
+            setup.finetune_config(task)
     try:
-        asked.ladder({name: request.without_corpus() for name, request in asked.arms.items()})
+        Budgets(asked, lambda setup: inputs.once(setup, setup.request.without_corpus)).check()
     except UserError:  # the corpus may fill a smaller vocabulary, whose steps fit the budgets
         with tempfile.TemporaryDirectory() as scratch:
-            corpus = Corpus(paths(asked.corpus, Path(scratch)), Path(scratch))
-            asked.ladder(
-                {name: request.fitted(request.choose_tokenizer(corpus)) for name, request in asked.arms.items()}
-            )
+            Inputs(asked, Path(scratch)).budgets.check()
 
 
 if __name__ == "__main__":

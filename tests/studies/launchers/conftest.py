@@ -119,10 +119,10 @@ def draft(tmp_path):
 
     def build(jobs=3, out=tmp_path / "out", name="first"):
         stages = [
-            Jobs("prepare", [0], False, None),
-            Jobs("pretrain", list(range(jobs)), True, None),
-            Jobs("finetune", list(range(jobs)), False, "pretrain"),
-            Jobs("report", [0], False, None),
+            Jobs("prepare", [0], False, False),
+            Jobs("pretrain", list(range(jobs)), True, False),
+            Jobs("finetune", list(range(jobs)), False, True),
+            Jobs("report", [0], False, False),
         ]
         launch = Launch("mine.py", str(out), str(tmp_path), {}, None, None, None, "", stages)
         (tmp_path / name).mkdir(exist_ok=True)

@@ -50,6 +50,16 @@ def test_options_reach_the_stages_that_can_use_them(draft):
     assert found["pretrain"]["comment"] == r'"a \"b\" #c"'
 
 
+def test_tuning_takes_the_options_of_its_kind_of_stage(draft):
+    drafted = draft()
+    drafted.launch.stages.insert(1, replace(drafted.launch.stages[1], stage="tune-pretrain"))
+    found = options(drafted, Site({"tune-pretrain.time": "30", "pretrain.time": "600", "pretrain.nodes": 2}))
+    assert [(found[stage]["time"], found[stage]["nodes"]) for stage in ("tune-pretrain", "pretrain")] == [
+        ("30", "2"),
+        ("600", "2"),
+    ]
+
+
 @pytest.mark.parametrize(
     ("limit", "seconds"),
     [("2", 30), ("4:00", 60), ("0:10:00", 150), ("0-0:08:00", 120), ("1:00:00", 300), ("2-00", 300), ("0", 300)],
@@ -73,7 +83,7 @@ def test_arrays_fit_the_cluster(draft, programs):
         ({"--time": "1"}, "without dashes"),
         ({"array": "0-9"}, "itself"),
         ({"comment": "a\n#SBATCH --nodes=9"}, "line break"),
-        ({"finetune.ntasks": 2}, "one process"),
+        ({"prepare.ntasks": 2}, "one process"),
     ],
 )
 def test_bad_options_are_refused(draft, given, message):

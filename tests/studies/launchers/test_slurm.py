@@ -70,7 +70,7 @@ def is_idle():
 
 
 def field(job, name):
-    return re.search(rf"\b{name}=(.*?)(?: \w+=|\s*$)", call("scontrol", "show", "job", job), re.MULTILINE)[1]
+    return re.search(rf"\b{name}=(.*?)(?: [\w/]+=|\s*$)", call("scontrol", "show", "job", job), re.MULTILINE)[1]
 
 
 @pytest.fixture(scope="module")
