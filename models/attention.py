@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from isoflop.models.cache import SLOT_AXES
 from isoflop.models.config import ModelConfig
 from isoflop.models.kernels import Visibility, attend
 from isoflop.models.layers import Dense
@@ -54,9 +55,9 @@ class Attention(nn.Module):
                 turns = layout.rotary[positions]
                 queries, keys = rotate(queries, turns), rotate(keys, turns if cached else layout.rotary[None])
             if cached:
-                self._keep(layout.slot, keys=keys, values=values)
+                self._keep(layout.slot, keys, values)
         if cached:
-            keys, values = (self.get_variable("cache", name).swapaxes(1, 2) for name in ("keys", "values"))
+            keys, values = self._kept("keys", len(inputs)), self._kept("values", len(inputs))
         bias = None if layout.bias is None else jnp.moveaxis(layout.bias if cached else layout.bias[positions], -1, 1)
         drop = None
         if noise is not None and config.attention_dropout:
@@ -64,9 +65,16 @@ class Attention(nn.Module):
         attended = attend(queries, keys, values, positions, layout.visibility, bias, drop, config.kernels)
         return Dense(config, config.width, name="output")(attended.reshape(*inputs.shape[:2], -1))
 
-    def _keep(self, slot: Any, **entries: jax.Array) -> None:
-        """The cache has heads before slots, which is how the products read it."""
-        for name, new in entries.items():
-            new = new.swapaxes(1, 2).astype(self.config.kernels.dtype)
-            kept = self.get_variable("cache", name, new)
-            self.put_variable("cache", name, jax.lax.dynamic_update_slice_in_dim(kept, new, slot, axis=2))
+    def _keep(self, slot: Any, *entries: jax.Array) -> None:
+        for (name, axis), new in zip(SLOT_AXES.items(), entries, strict=True):
+            new = jnp.moveaxis(new, 1, axis).astype(self.config.kernels.dtype)
+            if (kept := self.get_variable("cache", name)) is not None:
+                new = jax.lax.dynamic_update_slice_in_dim(
+                    kept, new.reshape(kept.shape[:-2] + new.shape[-2:]), slot, axis
+                )
+            self.put_variable("cache", name, new)
+
+    def _kept(self, name: str, batch: int) -> jax.Array:
+        """[batch, slots, key heads, head width]"""
+        kept = self.get_variable("cache", name)
+        return jnp.moveaxis(kept.reshape(batch, -1, *kept.shape[-2:]), SLOT_AXES[name], 1)

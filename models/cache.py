@@ -13,6 +13,9 @@ from flax import struct
 
 from isoflop.models.config import ModelConfig
 
+# Keys are [batch, key heads, head width, slots] and values [..., slots, head width], as attention's products read them.
+SLOT_AXES = {"keys": -1, "values": -2}
+
 
 @struct.dataclass
 class Cursor:
@@ -35,18 +38,21 @@ class Cursor:
 
 def empty_cache(config: ModelConfig, batch: int, slots: int) -> dict[str, Any]:
     """A backbone's "cache" collection. Attention over an encoder's output adds its own part when it first runs."""
-    shape = (batch, config.key_heads, slots, config.width_per_head)
+    # XLA would reshape axes of size 1 away at every step, and copy the whole cache to do so.
+    rows, width = [size for size in (batch, config.key_heads) if size > 1], config.width_per_head
+    shapes = {"keys": (*rows, width, slots), "values": (*rows, slots, width)}
     layers = config.layers if config.architecture == "decoder" else config.decoder_layers or config.layers
 
     def entries() -> dict[str, jax.Array]:
-        return {name: jnp.zeros(shape, config.kernels.dtype) for name in ("keys", "values")}
+        return {name: jnp.zeros(shape, config.kernels.dtype) for name, shape in shapes.items()}
 
     return {"decoder": {str(layer): {"attention": entries()} for layer in range(layers)}}
 
 
 def with_more_slots(cache: dict[str, Any], more: int) -> dict[str, Any]:
     def extend(path: jax.tree_util.KeyPath, kept: jax.Array) -> jax.Array:
-        is_own = jax.tree_util.DictKey("attention") in path
-        return jnp.pad(kept, ((0, 0), (0, 0), (0, more), (0, 0))) if is_own else kept
+        *_, attention, name = (part.key for part in path)
+        widths = [(0, more * (axis == SLOT_AXES[name])) for axis in range(-kept.ndim, 0)]
+        return jnp.pad(kept, widths) if attention == "attention" else kept
 
     return jax.tree.map_with_path(extend, cache)

@@ -74,7 +74,8 @@ class Tokenizer:
     @cached_property
     def ends(self) -> tuple[int, ...]:
         """The ids that end a generated text: the end token, then any others that the model's files name."""
-        return tuple(dict.fromkeys([self.special.end, *self._settings.get("end_ids", ())]))
+        others = () if "cls_token" in self._roles else self._settings.get("end_ids", ())  # an encoder's mean nothing
+        return tuple(dict.fromkeys([self.special.end, *others]))
 
     @cached_property
     def chat_template(self) -> str | None:

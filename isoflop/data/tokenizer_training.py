@@ -1,4 +1,4 @@
-"""Trains WordPiece, BPE and unigram tokenizers. The same corpus always gives the same tokenizer."""
+"""Trains WordPiece, BPE, unigram and byte-level tokenizers. The same corpus always gives the same tokenizer."""
 
 import io
 import itertools
@@ -29,7 +29,7 @@ from isoflop.files import new_folder, require_unused
 
 logger = logging.getLogger(__name__)
 
-KINDS = ("wordpiece", "bpe", "unigram")
+KINDS = ("wordpiece", "bpe", "unigram", "bytes")
 SMALLEST_SIZE = 32
 SENTINELS = 100
 ALPHABET_SHARE = 0.75  # the most of a vocabulary that goes to single characters
@@ -55,6 +55,8 @@ def train_tokenizer(paths: Paths, kind: str, size: int, out: str | Path, lowerca
     special = [*BERT_TOKENS.values(), *map(sentinel, range(min(SENTINELS, size // 8)))]
     if kind == "wordpiece":
         backend = _train_wordpiece(sample, size, special, lowercase)
+    elif kind == "bytes":
+        backend = _train_bytes(sample, size, special, lowercase)
     else:
         backend = _train_sentencepiece(sample, kind, size, special, lowercase)
     backend.add_special_tokens(special)
@@ -115,6 +117,22 @@ def _train_wordpiece(sample: list[str], size: int, special: list[str], lowercase
     learner = tokenizers.Tokenizer.from_str(backend.to_str())
     learner.train_from_iterator(sample, trainer)
     backend.model = models.WordPiece(learner.get_vocab(with_added_tokens=False), unk_token=UNKNOWN)
+    return backend
+
+
+def _train_bytes(sample: list[str], size: int, special: list[str], lowercase: bool) -> tokenizers.Tokenizer:
+    """BPE over bytes, as GPT-2 and Llama 3 have. It alone keeps line breaks and indentation, for a model to write."""
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    if size < len(special) + len(alphabet):
+        raise UserError(f"A vocabulary of {size} cannot hold every byte. Use a size of at least 300.")
+    backend = tokenizers.Tokenizer(models.BPE())
+    backend.normalizer = normalizers.Sequence([normalizers.Lowercase()] if lowercase else [])
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator(sample, trainer)
     return backend
 
 

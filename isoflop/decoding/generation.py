@@ -29,16 +29,9 @@ def generate(
 
     With one prompt, `stream` is given its text in pieces, as they become certain.
     """
-    decoding, texts = Decoding.of(settings), [prompts] if isinstance(prompts, str) else list(prompts)
+    decoding, texts = Decoding.of(settings), check_prompts(prompts)
     _check_model(model, decoding)
     require(stream is None or len(texts) == 1, f"Only one prompt can be streamed, not {len(texts)}.")
-    for number, text in enumerate(texts):
-        which = _name(number, texts)
-        require(isinstance(text, str), f"{which} is not text, but {type(text).__name__}.")
-        require(text.strip(), f"{which} is empty. Give some text to continue or to answer.")
-        require(
-            text == text.encode(errors="replace").decode(), f"{which} has bytes that are not UTF-8. Convert it to that."
-        )
     tokenizer = model.tokenizer.framed_for(model.config.architecture)
     shown = 0
 
@@ -63,6 +56,18 @@ def generate_ids(model: Model, prompts: Prompts, **settings: Any) -> list[list[i
     decoding = Decoding.of(settings)
     _check_model(model, decoding)
     return [generation.ids for generation in _generate(model, prompts, decoding, None)]
+
+
+def check_prompts(prompts: str | Sequence[str]) -> list[str]:
+    texts = [prompts] if isinstance(prompts, str) else list(prompts)
+    for number, text in enumerate(texts):
+        which = _name(number, texts)
+        require(isinstance(text, str), f"{which} is not text, but {type(text).__name__}.")
+        require(text.strip(), f"{which} is empty. Give some text to continue or to answer.")
+        require(
+            text == text.encode(errors="replace").decode(), f"{which} has bytes that are not UTF-8. Convert it to that."
+        )
+    return texts
 
 
 def _generate(

@@ -68,3 +68,14 @@ class Decoding:
     @property
     def _given(self) -> list[str]:
         return [name for names in STRATEGIES.values() for name in names if getattr(self, name) is not None]
+
+
+def split_by_strategy(settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """For each strategy, the settings that apply to it, all of them checked."""
+    split = {}
+    for strategy, names in STRATEGIES.items():
+        others = {name for each in STRATEGIES.values() for name in each} - set(names)
+        others |= {"top_k"} if strategy == "top-p" else set()  # here it is meant for top-k alone
+        split[strategy] = {name: settings[name] for name in settings.keys() - others} | {"strategy": strategy}
+        Decoding.of(split[strategy])
+    return split

@@ -34,7 +34,9 @@ class Matrix:
         return Matrix(self.stored.astype(dtype))
 
     def __rmatmul__(self, rows: jax.Array) -> jax.Array:
-        if not 1 < len(rows) <= FEW_ROWS:
+        if len(rows) == 1:
+            return jnp.matmul(self.stored, rows[0], preferred_element_type=jnp.float32)[None]
+        if len(rows) > FEW_ROWS:
             return jnp.matmul(rows, self.stored.T, preferred_element_type=jnp.float32)
         product = jnp.einsum("oi,ri->or", self.stored, rows, preferred_element_type=jnp.float32)
         return jax.lax.optimization_barrier(product).T  # or XLA would swap the operands back
