@@ -8,15 +8,13 @@ from typing import Any, Literal
 
 from isoflop.errors import unknown
 from isoflop.settings import convert, require
-from isoflop.studies.definition import KINDS, STUDY_KEYS, Sources, listed, read_study
+from isoflop.studies.definition import KINDS, STUDY_KEYS, Sources, read_study
 from isoflop.studies.grids import Point, bare, keys_of, points
 from isoflop.studies.manifest import CONTROL
 from isoflop.studies.variants import FINETUNE_SEEDS, Setup, Variant, variants
-from isoflop.tasks.task import Task
 from isoflop.training.devices import set_up
 from isoflop.training.requests import Request
 
-paths = listed
 TuneAt = Literal["each", "smallest"]
 
 SIZED_TWICE = "The study is sized both by budgets and by steps or tokens. Keep one."
@@ -28,7 +26,7 @@ CHANGE_THE_LOSS = ("objective", "tokenizer", "length", "model.vocabulary_size")
 class Design:
     name: str
     variants: tuple[Variant, ...]  # the controls first
-    corpus: Sources  # if it is swept, a function that gives the first
+    corpus: Sources | None  # None if it is swept
     tasks: Sources
     budgets: tuple[float, ...]  # empty when the arms' size is given in steps or tokens
     seeds: tuple[int, ...]
@@ -56,16 +54,6 @@ class Design:
     def owners(self) -> dict[Hashable, str]:
         """The first arm to ask for a pre-training run names its folder, and the others share it."""
         return {setup.pretraining_key: variant.arm for variant in reversed(self.trained) for setup in variant.setups}
-
-    def finetune_config(self, task: Task) -> None:
-        """Launchers: `planning.check(asked, cache)` does this, `ladder` and more. `shard_jobs` deals out a shard."""
-        for setup in self.setups:
-            setup.finetune_config(task)
-
-    def ladder(self, configs: Mapping[str, Any]) -> None:
-        from isoflop.studies.budgets import Budgets
-
-        Budgets(self, {setup: configs[each.name] for each in self.trained for setup in each.setups}.__getitem__).check()
 
     def check_tasks(self, names: Sequence[str]) -> None:
         known = {*KINDS, *names}
@@ -108,7 +96,7 @@ def design(
 
     settings |= {"model": own["model"], "corpus": own["corpus"]}
     found = tuple(variants(arms, settings, sweep, _tunable(tune, keys_of(sweep), bool(own["tasks"]))))
-    corpus = (lambda folder: listed(found[0].setups[0].corpus, folder)) if "corpus" in keys_of(sweep) else own["corpus"]
+    corpus = None if "corpus" in keys_of(sweep) else own["corpus"]
     asked = Design(name, found, corpus, own["tasks"], budgets, seeds, finetune_seeds, tune_at)
     for seed in seeds:
         replace(asked.setups[0].request.config, seed=seed)  # checks it

@@ -1,5 +1,6 @@
 """`study.json`: which runs a study is made of. The planner writes it; `status` and `report` start from it."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -126,8 +127,8 @@ def format_flops(flops: float) -> str:
 
 def format_value(value: Value) -> str:
     """As on the command line."""
-    if isinstance(value, float):
-        return f"{value:.4g}".replace("e-0", "e-")
+    if isinstance(value, float) or (isinstance(value, int) and abs(value) >= 10**6):
+        return re.sub(r"e\+?(-?)0?", r"e\1", f"{value:.4g}")
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 

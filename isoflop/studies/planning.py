@@ -4,7 +4,6 @@ import logging
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,6 @@ from rich.console import Group
 from rich.table import Column, Table
 from rich.text import Text
 
-from isoflop.errors import UserError
 from isoflop.settings import flatten, to_record
 from isoflop.studies import jobs
 from isoflop.studies.budgets import Budgets, without_rate
@@ -114,22 +112,6 @@ def plan(
     differences = {key: values for key, values in _differences(configs).items() if key not in varied}
     counts = (len(spent), sum(spent), len(jobs.trials(asked, cells)), tuned, len(asked.variants) - len(asked.trained))
     return Plan(asked.name, asked.convention, asked.seeds, names, runs, *counts, differences)
-
-
-def check(asked: Design, cache: Path) -> None:
-    """Finds the mistakes that show without reading the whole corpus or calling the study's functions for data."""
-    for setup in {setup.corpus_key: setup for setup in asked.setups if not callable(setup.corpus)}.values():
-        Inputs(asked, cache).corpus(setup)
-    if not callable(asked.tasks):
-        tasks = Inputs(asked, cache).tasks
-        asked.check_tasks([task.name for task in tasks])
-        for setup, task in product(asked.setups, tasks):
-            setup.finetune_config(task)
-    try:
-        Budgets(asked, lambda setup: setup.request.without_corpus()).check()
-    except UserError:  # the corpus may fill a smaller vocabulary, whose steps fit the budgets
-        with tempfile.TemporaryDirectory() as scratch:
-            Inputs(asked, Path(scratch)).budgets.check()
 
 
 class _Planner:

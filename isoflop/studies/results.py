@@ -130,7 +130,7 @@ class Results:
 
     @cached_property
     def tuned(self) -> list[str]:
-        return list(dict.fromkeys(key for cell in self.manifest.all_cells() for key in cell.tuned))
+        return list(dict.fromkeys(key for cell in self.manifest.all_cells()[::-1] for key in cell.tuned))
 
     @property
     def complete(self) -> bool:

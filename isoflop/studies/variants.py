@@ -107,7 +107,7 @@ def variants(
             candidates = [point | candidate for candidate in tune]
             setups = [_setup(arm, shared, own, chosen, open_keys, keys_of(sweep), opener) for chosen in candidates]
             swept = setups[0].swept
-            variant = Variant(label, describe(swept), swept, _distinct(setups, lambda setup: str(setup.tuned)))
+            variant = Variant(label, describe(swept), swept, _distinct(setups))
             earlier = found.setdefault(variant.name, variant)
             require(earlier.swept == swept, f"Two points of the sweep are both called {variant.name}. Drop one.")
     for key in set(keys_of([*sweep, *tune])) - reached:
@@ -160,7 +160,7 @@ def _with_controls(trained: Sequence[Variant]) -> list[Variant]:
         if any(control.qualifier == qualifier for control in controls):  # told apart by a teacher's vocabulary
             qualifier = ", ".join(filter(None, [first.arm, first.qualifier]))
         setups = [replace(setup, tuned=_in_control(setup.tuned)) for setup in first.setups]
-        controls.append(Variant(CONTROL, qualifier, swept, _distinct(setups, lambda s: s.control_key), qualifier))
+        controls.append(Variant(CONTROL, qualifier, swept, _distinct(setups), qualifier))
         qualifiers |= dict.fromkeys(group, qualifier)
     return [*controls, *(replace(variant, control=qualifiers[variant]) for variant in trained)]
 
@@ -171,8 +171,5 @@ def _in_control(values: Mapping[str, Value]) -> dict[str, Value]:
     return {key: value for key, value in values.items() if bare(key).partition(".")[0] in sections}
 
 
-def _distinct(setups: Sequence[Setup], key: Callable[[Setup], Hashable]) -> tuple[Setup, ...]:
-    firsts: dict[Hashable, Setup] = {}
-    for setup in setups:
-        firsts.setdefault(key(setup), setup)
-    return tuple(firsts.values())
+def _distinct(setups: Sequence[Setup]) -> tuple[Setup, ...]:
+    return tuple({str(setup.tuned): setup for setup in setups}.values())

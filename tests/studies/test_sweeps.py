@@ -104,7 +104,7 @@ def test_tuning_never_reads_the_dev_split_and_flags_an_edge(write_study_file, se
     assert (out / "study.json").read_bytes() == planned
     assert "2 of 2 tuning winners lie at the grid's edge" in report.verdict
     page = (out / "report/report.md").read_text()
-    assert "chosen at the edge: highest finetune.learning_rate" in page and page.count(" diverged |") == 2
+    assert "0.003 (highest)" in page and "chosen: edge" in page and page.count(" diverged |") == 2
     assert [row["finetune.learning_rate"] for row in scores(out) if row["value"]] == ["0.003"] * 4
     assert len(isoflop.status(out)) == 4 + 6
 

@@ -149,7 +149,8 @@ def _evidence(comparison: Comparison) -> str:
     if comparison.winner:
         return evidence
     correction = "" if low <= 0 <= high else f", but p = {comparison.adjusted_p:.2g} after Holm's correction"
-    return f"{comparison.first.name} − {comparison.second.name} = {evidence}{correction}"
+    names = ("the first", "the second") if comparison.first.swept else (comparison.first.name, comparison.second.name)
+    return f"{' − '.join(names)} = {evidence}{correction}"
 
 
 def _caveat(results: Results) -> str:

@@ -1,7 +1,6 @@
 """The tables of what tuning tried and chose."""
 
 from isoflop.studies.manifest import format_flops, format_value, short_key
-from isoflop.studies.report.comparisons import listing
 from isoflop.studies.report.document import Table
 from isoflop.studies.report.tables import MISSING, points
 from isoflop.studies.results import Results
@@ -39,7 +38,8 @@ def _row(results: Results, search: Search, trial: Trial | None) -> list[str]:
     if trial is None:
         ended = sum(each.state != "pending" for each in search.trials)
         return [*label, *(MISSING for _ in results.tuned), MISSING, f"{ended} of {len(search.trials)} trials ended"]
-    values = [format_value(trial.cell.tuned.get(key, MISSING)) for key in results.tuned]
+    edges = {key: f" ({end})" for key, end in search.edges(trial).items() if trial is search.winner}
+    values = [format_value(trial.cell.tuned.get(key, MISSING)) + edges.get(key, "") for key in results.tuned]
     value = points(trial.value) if results.manifest.tasks or trial.value is None else f"{trial.value:.3f}"
     return [*label, *values, value, _note(search, trial)]
 
@@ -49,5 +49,4 @@ def _note(search: Search, trial: Trial) -> str:
         return "" if trial.state == "finished" else trial.state
     if trial.state == "diverged":
         return "every trial diverged"
-    edges = listing(f"{end} {short_key(key)}" for key, end in search.edges(trial).items())
-    return f"chosen at the edge: {edges}" if edges else "chosen"
+    return "chosen: edge" if search.edges(trial) else "chosen"
