@@ -81,7 +81,7 @@ def read_rows(table: Table, texts: Sequence[int], label: int, kind: Kind, extrac
             problem = "has no text. Fill it in, or remove the row"
         elif kind == "tagging" and (len(asked) != len(written) or not (all(asked) and all(written))):
             problem = f"has {sum(map(bool, asked))} words and {sum(map(bool, written))} tags. Give each word one"
-        elif kind == "question_answering" and extractive and any(start == NOWHERE for start, _ in written):
+        elif kind == "question_answering" and extractive and any(answer[0] == NOWHERE for answer in written):
             problem = "has an answer that is not in its passage. Correct it, or give --kind text_to_text"
         else:
             continue

@@ -104,7 +104,8 @@ def _guess_label(table: Table, texts: list[int]) -> int:
 def _guess_texts(table: Table, label: int | None) -> list[int] | None:
     keys = {key: name for index, (key, name) in enumerate(zip(table.keys, table.header, strict=True)) if index != label}
     # With no label chosen, an `answer` column is most likely that label.
-    pairs = [pair for pair in names.PAIRS if set(pair) <= keys.keys() and not (label is None and "answer" in pair)]
+    pairs: list[tuple[str, ...]] = [pair for pair in names.PAIRS if set(pair) <= keys.keys()]
+    pairs = [pair for pair in pairs if label is not None or "answer" not in pair]
     if glue := _glue_columns(table.keys):
         pairs = [glue[:-1]] if label in (None, table.keys.index(glue[-1])) else pairs
     singles = [name for name in names.TEXTS if name in keys]

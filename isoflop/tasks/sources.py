@@ -132,6 +132,8 @@ def _read_local(place: Path, files: Files, source: TaskSource, for_training: boo
         require(files.keys() != {"train"}, f"{place} has no dev file, which a GLUE task needs. Add dev.tsv.")
     if "train" in files and "dev" in files and files["train"][0].samefile(files["dev"][0]):
         logger.warning(f"{name}: the dev file is the training file, so the scores are not those of unseen rows.")
+    if source.path and not (for_training or source.dev or official or place.is_dir()):
+        logger.info(f"{name}: every row is scored; for those that fine-tuning held out, give the file to --train")
     if not for_training and len(files) > 1:
         files = {split: paths for split, paths in files.items() if split != "train"}
     if not place.is_dir() and len(next(iter(files.values()))) > 1 and column_of(place) in LANGUAGE_OF:
