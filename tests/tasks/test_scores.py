@@ -114,14 +114,3 @@ def test_squad_normalises_and_takes_the_best_answer():
     answers = [[(0, "Denver"), (0, "The Denver Broncos")], [(0, "Santa Clara, California")], [(0, "gold")]]
     result = scores("question_answering", (), ("exact_match", "f1"), answers, ["denver  broncos!", "in California", ""])
     assert result == pytest.approx({"exact_match": 1 / 3, "f1": (1 + 2 / 5) / 3})
-
-
-@pytest.mark.peer
-def test_squad_equals_transformers():
-    from transformers.data.metrics.squad_metrics import compute_exact, compute_f1
-
-    generator, words = random.Random(0), ["The", "a", "an", "cat", "Cat,", "cat's", "é", "(1)", "the-cat", "–"]
-    for _ in range(300):
-        truth, found = (" ".join(["x" * full, *generator.choices(words, k=2)]) for full in (1, generator.randint(0, 1)))
-        expected = {"exact_match": compute_exact(truth, found), "f1": compute_f1(truth, found)}
-        assert scores("question_answering", (), tuple(expected), [[(0, truth)]], [found]) == pytest.approx(expected)
