@@ -10,7 +10,7 @@ from isoflop.cli.printing import Result, fields, table
 
 def register(commands: Commands) -> None:
     training = commands.add(tokenizer, "train a tokenizer", out=True)
-    training.add_argument("--kind", choices=("wordpiece", "bpe", "unigram"), default="wordpiece")
+    training.add_argument("--kind", choices=("wordpiece", "bpe", "unigram", "bytes"), default="wordpiece")
     training.add_argument("--size", type=int, required=True, help="the number of ids")
     training.add_argument("--lowercase", action="store_true")
     preparing = commands.add(prepare, "tokenise a corpus into a token store", out=True)

@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import unicodedata
 from array import array
 from collections import defaultdict, deque
 from collections.abc import Generator, Iterable, Iterator
@@ -82,7 +83,8 @@ class WordEncoder:
         cuts = [0, *(start + 1 for start in sentence_starts(passage)), len(passage)]
         marked = MARK.join([passage[start:end] for start, end in itertools.pairwise(cuts)])
         # Where a normaliser drops the first character, it may shift the offsets of all that follow.
-        return self._word.findall(marked) if passage[0].isprintable() else [marked]
+        may_vanish = unicodedata.category(passage[0]).startswith(("C", "M", "Lm"))  # a control character or an accent
+        return [marked] if may_vanish else self._word.findall(marked)
 
     def _fill(self, words: list[str]) -> None:
         """Tokenises the words that were just met, whose arrays are still empty."""
@@ -112,7 +114,7 @@ def word_pattern(description: dict[str, Any]) -> re.Pattern:
     added = [token for token in description["added_tokens"] if not token["special"]]
     if any(token["rstrip"] or not re.fullmatch(" *[!-~]*", token["content"]) for token in added):
         return WHOLE
-    if first["type"] == "ByteLevel" and not later and kinds <= {"NFC"}:
+    if first["type"] == "ByteLevel" and not later and kinds <= {"NFC", "Lowercase"}:
         return AFTER_VISIBLE if first["use_regex"] and not first["add_prefix_space"] else WHOLE
     if (
         first["type"] not in ("BertPreTokenizer", "WhitespaceSplit")

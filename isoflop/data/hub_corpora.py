@@ -41,6 +41,7 @@ class HubCorpus:
     def files(self) -> list[Path]:
         """The training files, in the Hub's local cache. A commit that has been fetched before needs no network."""
         import huggingface_hub
+        from huggingface_hub import constants
 
         commit = self.pinned().revision
         folder = re.sub(r"/?[^/]*[*?[].*", "", self.pattern) if self._is_glob else self.pattern
@@ -49,7 +50,7 @@ class HubCorpus:
         names = self._chosen(sorted(sizes))
         cached = functools.partial(huggingface_hub.try_to_load_from_cache, revision=commit, repo_type="dataset")
         if needed := sum(sizes[name] for name in names if not cached(self.repository, name)):
-            cache = Path(huggingface_hub.constants.HF_HUB_CACHE)
+            cache = Path(constants.HF_HUB_CACHE)
             cache.mkdir(parents=True, exist_ok=True)
             if needed > (free := shutil.disk_usage(cache).free):
                 raise UserError(
@@ -121,13 +122,13 @@ def _commit(repository: str, revision: str) -> str:
 
 def _listing(repository: str, commit: str, folder: str) -> dict[str, int]:
     """The size of each file in the folder."""
-    import huggingface_hub
+    from huggingface_hub.hf_api import HfApi, RepoFile
 
     with _reaching(repository):
-        entries = huggingface_hub.HfApi().list_repo_tree(
+        entries = HfApi().list_repo_tree(
             repository, folder or None, recursive=True, revision=commit, repo_type="dataset"
         )
-        return {entry.path: entry.size for entry in entries if isinstance(entry, huggingface_hub.hf_api.RepoFile)}
+        return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
 
 
 @contextmanager

@@ -36,7 +36,7 @@ SAMPLE_CHARACTERS = 2_000_000
 @dataclass(frozen=True)
 class TokenizerConfig:
     source: str | None = None  # a folder or a Hub name; None trains one on the corpus, of the model's vocabulary size
-    kind: Literal["wordpiece", "bpe", "unigram"] = "wordpiece"
+    kind: Literal["wordpiece", "bpe", "unigram", "bytes"] = "wordpiece"
     lowercase: bool = True
 
 
