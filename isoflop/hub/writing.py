@@ -48,7 +48,8 @@ model = {name}.from_pretrained("{title}")
 def export(model: Model, out: str | Path) -> Path:
     """Writes weights, config, tokenizer and a model card into the new folder `out`, and returns that."""
     out = as_path(Path(out).expanduser())
-    model = replace(model, tokenizer=model.tokenizer.framed_for(model.config.architecture))
+    if not model.parameters.keys() & TASK_HEADS:  # a task's head has learnt the framing that it was given
+        model = replace(model, tokenizer=model.tokenizer.framed_for(model.config.architecture))
     choice = choose_class(model)
     keys = ["backbone", *choice.model_class.heads]
     kept = {key: tree for key, tree in model.parameters.items() if key in keys}

@@ -44,7 +44,8 @@ def small_model(tokenizer):
             lambda path, leaf: generator.normal(path[-1].key == "scale", 0.3, leaf.shape).astype(np.float32),
             WithHeads(config, tuple(heads), len(labels) or 1).shapes(),
         )
-        return Model(config, parameters, tokenizer, labels if {"classifier", "tagger"} & set(heads) else ())
+        framed = tokenizer.framed_for(config.architecture) if set(heads) & set(TASK_HEADS) else tokenizer
+        return Model(config, parameters, framed, labels if {"classifier", "tagger"} & set(heads) else ())
 
     return build
 

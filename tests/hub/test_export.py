@@ -102,3 +102,8 @@ def test_never_overwrites(small_model, tmp_path):
     with pytest.raises(UserError, match="already holds"):
         export(small_model("llama-tiny"), tmp_path)
     assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_a_task_s_head_keeps_the_framing_that_it_learnt(small_model, tokenizer, tmp_path):
+    model = replace(small_model("llama-tiny", ["classifier"]), tokenizer=tokenizer)
+    assert read_model(export(model, tmp_path / "out")).tokenizer.hash == tokenizer.hash

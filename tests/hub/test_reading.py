@@ -175,10 +175,10 @@ def test_a_multi_label_classifier_is_left_out(small_model, tmp_path, caplog):
     assert "several labels" in caplog.text
 
 
-def test_refuses_a_classifier_that_would_read_another_token(small_model, tmp_path):
+def test_refuses_a_classifier_that_would_read_another_token(small_model, tokenizer, tmp_path):
     model = small_model("llama-tiny", ["classifier"])
     folder = export(model, tmp_path / "out")
-    model.tokenizer.save(folder)  # which closes every text with the end token
+    tokenizer.save(folder)  # which closes every text with the end token
     record = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(record | {"pad_token_id": model.tokenizer.special.end}))
     with pytest.raises(UserError, match="pad_token_id"):
