@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from rich.console import Console
 
 import isoflop
 from isoflop.training.memory import Memory
@@ -22,7 +23,7 @@ def uncompiled(monkeypatch):
     monkeypatch.setattr("isoflop.studies.planning.plan_memory", lambda *_: Memory(0, 0, 1, 1, 1))
 
 
-def test_the_study_example_is_planned(tmp_path, uncompiled):
+def test_the_study_example_is_planned(tmp_path, uncompiled, capsys):
     (tmp_path / "study.py").write_text(example("studies.md"))
     planned = isoflop.plan(tmp_path / "study.py")
     assert [(run.arm, run.budget) for run in planned.runs] == [
@@ -30,6 +31,8 @@ def test_the_study_example_is_planned(tmp_path, uncompiled):
     ]
     assert all(0.99 * run.budget < run.flops <= run.budget for run in planned.runs)
     assert planned.differences["objective.mask_rate"] == {"mlm": 0.15, "mlm-30": 0.3, "rtd": 0.15}
+    Console(width=80).print(planned)
+    assert re.search(r"objective.mask_rate +0.15 +0.3 +0.15", capsys.readouterr().out)
 
 
 def test_the_sweep_example_is_planned(tmp_path, uncompiled):

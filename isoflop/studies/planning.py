@@ -70,8 +70,8 @@ class Plan:
             epochs = "?" if run.epochs is None else f"{run.epochs:,.2f}"
             needs = (f"{run.parameters / 1e6:,.2f}M", f"{run.memory_bytes / 1e9:,.2f} GB", str(run.micro_batch))
             runs.add_row(Text(qualified(run.arm, describe(run.swept))), *sizes, epochs, *needs)
-        arms = list(dict.fromkeys(run.arm for run in self.runs))
-        differences = Table("The arms differ in", *map(Text, arms), box=box.SIMPLE_HEAD)  # type: ignore[arg-type]
+        arms = (Column(Text(arm), overflow="fold") for arm in dict.fromkeys(run.arm for run in self.runs))
+        differences = Table("The arms differ in", *arms, box=box.SIMPLE_HEAD)
         for key, values in self.differences.items():
             texts = (f"{value:.4g}" if isinstance(value, float) else str(value) for value in values.values())
             differences.add_row(Text(key), *map(Text, texts))

@@ -1,7 +1,9 @@
 """What a study's runs have produced so far, and the check that they may be compared."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -169,13 +171,21 @@ def _read_cell(study_folder: Path, manifest: Manifest, cell: Cell) -> CellResult
         _read_finetune(study_folder, finetune, main_metrics[finetune.task], skipped=state == "diverged")
         for finetune in cell.finetunes
     )
-    curve = _thinned(run.metrics())
+    curve = _curve(run)
     return CellResult(cell, state, run.result() or {}, (run.provenance() or {}).get("corpus"), curve, finetunes)
 
 
-def _thinned(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    stride = len(rows) // CURVE_ROWS + 1
-    return [row for index, row in enumerate(rows) if index % stride == 0 or "validation_loss" in row or row is rows[-1]]
+def _curve(run: RunFolder) -> list[dict[str, Any]]:
+    """Thinned before it is parsed, which would take minutes for a thousand long runs."""
+    lines, rows = [], []
+    with suppress(FileNotFoundError):
+        lines = (run.path / "metrics.jsonl").read_bytes().split(b"\n")[:-1]
+    stride = len(lines) // CURVE_ROWS + 1
+    for index, line in enumerate(lines):
+        if index % stride == 0 or index == len(lines) - 1 or b'"validation_' in line:
+            with suppress(ValueError):  # what a kill left of a row
+                rows.append(json.loads(line))
+    return rows
 
 
 def _read_finetune(study_folder: Path, finetune: Finetune, main_metric: str, skipped: bool) -> FinetuneResult:

@@ -12,6 +12,14 @@ def test_a_manifest_reads_back_equal(tmp_path):
     assert read_manifest(tmp_path) == manifest
 
 
+def test_a_manifest_of_the_first_release_is_read(tmp_path):
+    cell = {"arm": "mlm", "budget": 1e13, "flops": 1e13, "seed": 2, "steps": 9, "corpus": "a", "folder": "runs/b"}
+    cells = [cell | {"finetunes": []}]
+    write_json(tmp_path / "study.json", {"name": "old", "convention": "matmul", "tasks": [], "cells": cells})
+    cells = read_manifest(tmp_path).all_cells()
+    assert [(each.label, each.folder) for each in cells] == [("mlm 1e13 seed 2", "runs/b")]
+
+
 def test_a_missing_or_damaged_manifest_is_the_users_error(tmp_path):
     with pytest.raises(UserError, match="not a study"):
         read_manifest(tmp_path)

@@ -56,6 +56,14 @@ def test_unlike_plans_are_refused(synthetic_study, edit_json, change):
         read_results(study)
 
 
+def test_a_long_curve_is_thinned_but_keeps_its_ends_and_validations(synthetic_study):
+    study = synthetic_study()
+    rows = [{"step": step} | ({"validation_loss": 1} if step == 778 else {}) for step in range(1, 5001)]
+    (study / "1-0-0/metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows) + '{"step": 50')
+    steps = [row["step"] for row in read_results(study).pretrained[0].cells[0].curve]
+    assert len(steps) <= 202 and {1, 778, 5000} <= set(steps) and steps == sorted(steps)
+
+
 def test_rounding_and_divergence_are_not_unequal_budgets(synthetic_study, edit_json):
     study = synthetic_study()
     edit_json(study / "1-0-0/result.json", flops=0.991e13)

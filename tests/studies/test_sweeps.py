@@ -121,6 +121,7 @@ def test_tuned_shards_in_separate_folders_equal_the_whole(write_study_file, sett
     assert scores(tmp_path / "0") == scores(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_without_tasks_the_lowest_validation_loss_wins(write_study_file, settings, tmp_path):
     study = write_study_file("config.tune = {'optimizer.learning_rate': [1e-6, 1e-2, 1e9]}")
     report = isoflop.run(study, tmp_path / "out", settings | {"tasks": []})
@@ -128,6 +129,7 @@ def test_without_tasks_the_lowest_validation_loss_wins(write_study_file, setting
     assert "edge" not in report.verdict
 
 
+@pytest.mark.slow
 def test_a_busy_run_is_left_for_last_and_fine_tuning_sweeps_share_it(write_study_file, settings, tmp_path, monkeypatch):
     study, labels = write_study_file("config.sweep = {'finetune.learning_rate': [1e-3, 3e-3]}"), []
 
