@@ -113,7 +113,7 @@ def shard_cells(asked: Design, shard: Sequence[int]) -> list[Slot]:
     everything = cells(asked)
     parts = [(sum(map(_cost, pretrainings(asked, part))), part) for part in _grouped(everything, together)]
     used = range(min(count, len(parts)))
-    loads, sizes, homes = [0.0 for _ in used], [0 for _ in used], {}
+    loads, sizes, homes = [0.0 for _ in used], [0 for _ in used], dict[Slot, int]()
     for cost, part in sorted(parts, key=lambda pair: -pair[0]):
         # A control costs only its fine-tuning, so it goes where the fewest cells are.
         home = min(used, key=lambda index: (loads[index] if cost else 0, sizes[index]))

@@ -202,12 +202,12 @@ def _read_finetune(study_folder: Path, finetune: Finetune, main_metric: str, ski
 
 def _require_same_inputs(results: Results) -> None:
     cells = [cell for group in results.pretrained for cell in group.cells]
-    texts, stores = defaultdict(list), defaultdict(list)
+    alike: dict[tuple, list[tuple[str, str | None]]] = defaultdict(list)
     for cell in cells:
-        texts[cell.cell.swept.get("corpus")].append((cell.cell.folder, cell.cell.corpus))
-        stores[cell.cell.store].append((cell.cell.folder, cell.corpus_hash))
-    for alike in (*texts.values(), *stores.values()):
-        _require_same("corpus", alike)
+        alike["planned", cell.cell.swept.get("corpus")].append((cell.cell.folder, cell.cell.corpus))
+        alike["read", cell.cell.store].append((cell.cell.folder, cell.corpus_hash))
+    for hashes in alike.values():
+        _require_same("corpus", hashes)
     conventions = [(cell.cell.folder, cell.result.get("convention")) for cell in cells]
     _require_same("FLOP convention", [("the study", results.manifest.convention), *conventions])
     for task in results.manifest.tasks:

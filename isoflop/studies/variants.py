@@ -64,7 +64,8 @@ class Setup:
     @property
     def control_key(self) -> Hashable:
         finetune = frozenset((key, plain(value)) for key, value in self.finetune.items())
-        return self.request.config.model, self.tokenizer_key, finetune, frozenset(self.execution.items())
+        start = self.request.start or self.tokenizer_key
+        return self.request.config.model, start, finetune, frozenset(self.execution.items())
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,7 +152,7 @@ def _with_controls(trained: Sequence[Variant]) -> list[Variant]:
     for variant in trained:
         served.setdefault(frozenset(setup.control_key for setup in variant.setups), []).append(variant)
     by_arm = len({frozenset(variant.arm for variant in group) for group in served.values()}) > 1
-    controls, qualifiers = [], {}
+    controls, qualifiers = list[Variant](), dict[Variant, str]()
     for group in served.values():
         first = group[0]
         swept = _in_control(first.swept)

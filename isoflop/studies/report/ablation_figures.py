@@ -13,6 +13,7 @@ from isoflop.studies.report.document import Picture
 from isoflop.studies.report.drawing import (
     GREY,
     MOST_PANELS,
+    Look,
     draw_mean,
     left_out,
     legend,
@@ -49,7 +50,9 @@ def _picture(results: Results, key: str) -> Picture:
         group.name for group in results.controls.values()
     }
     names = strongest(dict(sorted(overall.items(), key=lambda item: item[0] in controls)))
-    styles = {name: look(index) | {"linestyle": "--" if name in controls else "-"} for index, name in enumerate(names)}
+    styles: dict[str, Look] = {
+        name: look(index) | {"linestyle": "--" if name in controls else "-"} for index, name in enumerate(names)
+    }
     for name in styles.keys() & {group.name for group in level}:
         styles[name] |= {"marker": "", "linestyle": "--" if name in controls else ":"}
     if CONTROL in styles:
@@ -69,7 +72,7 @@ def _picture(results: Results, key: str) -> Picture:
                 position = places[value] + step * (index - (len(drawn) - 1) / 2)
                 seeds = list(measured(results, each.groups[value]).values())
                 line.append((position, draw_mean(axes, position, position + 0.4 * step, seeds, style["color"])))
-            joined = {} if _are_numbers(values) else {"linestyle": ""}
+            joined: Look = {} if _are_numbers(values) else {"linestyle": ""}
             axes.plot(*zip(*line, strict=True), linewidth=1.5, **style | joined)
         for group in level:
             if group.name in styles and group.budget in (0, budget or group.budget) and measured(results, group):
@@ -97,7 +100,8 @@ def _place(axes: Axes, values: Sequence[Value], crowded: bool) -> dict[Value, fl
     labels = [textwrap.fill(format_value(value), 20) for value in values]
     stride = len(values) // 13 + 1 if _are_numbers(values) else 1
     tight = sum(map(len, labels[::stride])) > (20 if crowded else 50)
-    axes.set_xticks(positions[::stride], labels[::stride], **({"rotation": 35, "ha": "right"} if tight else {}))
+    slant: Look = {"rotation": 35, "ha": "right"} if tight else {}
+    axes.set_xticks(positions[::stride], labels[::stride], **slant)
     return dict(zip(values, positions.tolist(), strict=True))
 
 

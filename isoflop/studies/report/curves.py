@@ -50,7 +50,7 @@ def _figure(results: Results, series: Sequence[tuple[str, str]]) -> Figure:
 
     # Budgets and points of a sweep are ordered, so they take shades, and the palette's colours go on meaning arms.
     kinds = list(dict.fromkeys(kind(group.plan) for group in results.pretrained))
-    shades = matplotlib.colormaps["viridis"](np.linspace(0.05, 0.85, len(kinds)))
+    shades = matplotlib.colormaps["viridis"](np.linspace(0.05, 0.75, len(kinds)))
     colours = dict(zip(reversed(kinds), shades, strict=True))
     for axes, (arm, name) in zip(areas, series, strict=True):
         cells = [cell for cell in results.cells if cell.cell.arm == arm and cell.curve]
@@ -63,7 +63,8 @@ def _figure(results: Results, series: Sequence[tuple[str, str]]) -> Figure:
         # One artist for all the runs, since one each takes a minute for a thousand.
         own, many = np.array([colours[kind(cell.cell)] for cell in cells]), len(cells) > 100
         axes.add_collection(LineCollection(lines, colors=own, linewidths=0.8, alpha=0.6, rasterized=many))
-        axes.scatter(*np.concatenate(dots).T, 6, own.repeat(list(map(len, dots)), 0), zorder=3, rasterized=many)
+        flops, values = np.concatenate(dots).T
+        axes.scatter(flops, values, 6, own.repeat(list(map(len, dots)), 0), zorder=3, rasterized=many)
         axes.autoscale()
         axes.set_title(textwrap.fill(f"{arm}: {name}", 28))
         axes.set_xlim(left=0)
