@@ -233,7 +233,7 @@ def _write_arrays(folder: Path, marked: Iterable[bytes], held_out: np.ndarray, s
             for split, own in zip(SPLITS, (~is_held, is_held), strict=True):
                 sentences = np.flatnonzero((opens | (ids & SENTENCE_START > 0))[own])
                 append(split, np.flatnonzero(opens[own][sentences]), sentences, ids[own] & (SENTENCE_START - 1))
-            finished, at_start = finished + np.count_nonzero(ends), ends[-1]
+            finished, at_start = finished + int(ends.sum()), ends[-1]
             if time.monotonic() > reported + SECONDS_BETWEEN_REPORTS:
                 logger.info(f"Tokenised {finished:,} of {len(held_out):,} documents")
                 reported = time.monotonic()

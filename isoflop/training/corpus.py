@@ -101,7 +101,8 @@ def weighted_parts(sources: Sources) -> list[tuple[Paths, float]]:
     """The paths and weight of each part. Sources without weights are one part."""
     listed = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
     require(listed, "No corpus was given. Name text, JSON Lines or Parquet files or folders with --corpus.")
-    pairs = list(sources.items() if isinstance(sources, Mapping) else map(_split_weight, listed))
+    pairs: list[tuple[str | Path, float | None]]
+    pairs = [*sources.items()] if isinstance(sources, Mapping) else [*map(_split_weight, listed)]
     if not isinstance(sources, Mapping) and all(weight is None for _, weight in pairs):
         return [(listed, 1.0)]
     parts: dict[str, tuple[Paths, float]] = {}
