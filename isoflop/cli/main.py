@@ -59,4 +59,7 @@ def _call(options: Namespace) -> Result:
         except Exception as error:
             if stop.raised and not isinstance(error, UserError):  # as when an interrupted import raises ImportError
                 stop.leave()
+            if type(error).__module__.startswith(("gcsfs.", "google.auth.")):
+                cure = "Check the bucket's name, and log in with `gcloud auth application-default login`."
+                raise UserError(f"A request to gs:// failed: {error}. {cure}") from error
             raise

@@ -80,7 +80,8 @@ class Lease:
         except FileExistsError:
             raise self._busy() from None
         except OSError:
-            remove(path)
+            if not self._remote:  # a full disk may have left it empty
+                remove(path)
             raise
         self._number, self._renewed = newest + 1, time.time()
         if not {*self._numbers()} <= {*earlier, self._number}:  # another came between the look and the taking

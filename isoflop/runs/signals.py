@@ -87,7 +87,7 @@ def enforced(farewell: str) -> Iterator[Stop]:
             def swallowed(lost: Any) -> None:  # raised within a finaliser or a callback of the garbage collector
                 if stop.number and isinstance(lost.exc_value, KeyboardInterrupt | SystemExit):
                     stop.raised = False
-                else:
+                elif str(lost.exc_value) != "Event loop is closed":  # from the rest of a failed checkpoint's arrays
                     report(lost)
 
             stack.callback(setattr, sys, "unraisablehook", report)

@@ -6,6 +6,7 @@ array, so checksums are stored beside it.
 
 import logging
 import re
+import sys
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from isoflop.errors import UserError
+from isoflop.errors import UserError, lack_of_space
 from isoflop.files import absolute, digest, read_json, remove, sync
 from isoflop.models.stack import Parameters
 from isoflop.runs.folder import Record, RunFolder
@@ -32,6 +33,11 @@ STATE, NOTES = "default", "notes.json"  # in a step's folder
 NOT_DAMAGE = re.compile(
     "RESOURCE_EXHAUSTED|MemoryError|PERMISSION_DENIED|PermissionError|Forbidden|UNAUTHENTICATED|UNAVAILABLE"
     "|DEADLINE_EXCEEDED|Timeout|Connection|HttpError"
+)
+
+# Each of Orbax's threads would print a traceback of a full disk, which is then raised and explained once.
+logging.getLogger("absl").addFilter(
+    lambda record: not lack_of_space(record.exc_info[1] if record.exc_info else sys.exception())
 )
 
 

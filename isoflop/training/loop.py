@@ -157,7 +157,9 @@ def _steps(
 
             if execution.profile and hosts.is_first() and done - first in (1, 1 + execution.profile):
                 jax.block_until_ready(state)  # the first step, which compiles, is left out
-                profiling.enter_context(_profile(log.run)) if done == first + 1 else profiling.close()
+                profiling.close()
+                if done == first + 1:
+                    profiling.enter_context(_profile(log.run))
             state, ratios = job.trainer.step(state, job.batch(done), Clock(job.seed, done, job.learning_rate(done)))
             # The host waits a step late, so the device already has its next step, and never more than that.
             if log.pending and at_row and not log.write():

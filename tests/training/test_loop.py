@@ -185,7 +185,7 @@ def test_a_checkpoint_of_the_first_release_resumes(job, expected, stopped, tmp_p
     assert outcome(tmp_path) == expected
 
 
-def test_a_full_disk_leaves_the_last_checkpoint(job, expected, stopped, tmp_path):
+def test_a_full_disk_leaves_the_last_checkpoint(job, expected, stopped, tmp_path, caplog):
     shutil.copytree(stopped, tmp_path, dirs_exist_ok=True)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     filling = during(job, 11, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1])))
@@ -194,6 +194,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(job, expected, stopped, tmp_path
             launch(filling, tmp_path, checkpoint_minutes=0)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
     assert all(json.loads(path.read_text()) for path in tmp_path.rglob("*.json"))
     launch(job, tmp_path)
     assert outcome(tmp_path) == expected
