@@ -10,7 +10,7 @@ from isoflop.data import encoding
 from isoflop.data import store as store_module
 from isoflop.data.store import SPLITS, _choose_validation, is_store, open_store, prepare
 from isoflop.data.tokenizer import load_tokenizer
-from isoflop.data.tokenizer_training import KINDS, train_tokenizer
+from isoflop.data.tokenizer_training import train_tokenizer
 from isoflop.errors import UserError
 
 
@@ -34,7 +34,7 @@ def test_store_holds_every_sentence_of_every_document(store, tokenizer, sentence
     assert store.tokens("validation") / sum(map(store.tokens, SPLITS)) == pytest.approx(0.1, abs=0.01)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["wordpiece", "bpe", "unigram"])
 def test_one_long_document_across_batches(kind, sentences, write_corpus, tmp_path, monkeypatch):
     monkeypatch.setattr(encoding, "BATCH_CHARACTERS", 5_000)
     novel = list(itertools.chain.from_iterable(sentences[:60]))
