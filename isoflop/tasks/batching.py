@@ -1,8 +1,10 @@
 """Examples in batches of like length, padded to a few shapes that are worth compiling."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 
@@ -54,6 +56,10 @@ class Examples:
             batches = [batch for group in groups for batch in np.split(group, range(rows, len(group), rows))]
             yield from (batches[index] for index in generator.permutation(len(batches)))
 
+    def least_shapes(self, batches: Iterable[np.ndarray]) -> np.ndarray:
+        """int [batches, 2]"""
+        return np.array([self.sizes[batch].max(0) for batch in batches])
+
     def typical_batches(self, rows: int) -> np.ndarray:
         """int [batches, 2]: the least shapes of an epoch's batches, whatever order the examples came in.
 
@@ -62,8 +68,7 @@ class Examples:
         order, generator = np.lexsort(self.sizes.T), np.random.default_rng(0)
         weights = None if self.weights is None else self.weights[order]
         ordered = replace(self, examples=[self.examples[index] for index in order], weights=weights)
-        batches = ordered.shuffled(rows, generator)
-        return np.array([ordered.sizes[next(batches)].max(0) for _ in range(0, len(order), rows)])
+        return ordered.least_shapes(islice(ordered.shuffled(rows, generator), math.ceil(len(order) / rows)))
 
 
 def sized(objective: Supervised, shape: Shape) -> Supervised:

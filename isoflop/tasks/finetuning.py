@@ -33,6 +33,7 @@ from isoflop.tasks.description import Place, TaskSource
 from isoflop.tasks.dev_scores import dev_scores, sampled, say_cut
 from isoflop.tasks.encoding import Example, Reading
 from isoflop.tasks.evaluation import open_trained
+from isoflop.tasks.forward import require_room
 from isoflop.tasks.kinds import KINDS, Predictor, ReadingConfig, rows_cut
 from isoflop.tasks.sources import load_task
 from isoflop.tasks.task import Split, Task
@@ -47,6 +48,7 @@ from isoflop.training.optimizers import OptimizerConfig, Schedule
 logger = logging.getLogger(__name__)
 
 FEWEST_STEPS = 150  # unless the epochs are given: three epochs of a small file are too few updates
+SMALL_WIDTH, STEPS_PER_CLASS, MOST_EPOCHS = 512, 20, 30  # a small model is slow to tell many classes apart
 PROBED_ROWS = 100  # encoded before training, to find mistakes and the number of windows in a row
 
 _said: set[str] = set()  # so that a study counts the truncated rows once for all the runs that encode a task alike
@@ -80,7 +82,9 @@ class FinetuneConfig(ReadingConfig):
         elif model.architecture == "decoder":  # 1e-4 for SmolLM2-135M, and 1.5e-5 for Llama's 7B and 8B
             rate, decay = 0.06 / model.width, 1.0
         else:  # the ELECTRA paper's, for its small, base and large models
-            rate, decay = (3e-4, 0.8) if model.width <= 512 else (1e-4, 0.8) if model.width <= 768 else (5e-5, 0.9)
+            rate, decay = (
+                (3e-4, 0.8) if model.width <= SMALL_WIDTH else (1e-4, 0.8) if model.width <= 768 else (5e-5, 0.9)
+            )
         return OptimizerConfig(
             learning_rate=self.learning_rate or rate,
             layer_decay=self.layer_decay or decay,
@@ -131,48 +135,48 @@ class Finetuning:
 
     def run(self, folder: Path, label: str, weights: Callable[[], Parameters], keep_weights: bool) -> dict[str, Any]:
         """Trains, resumes or skips, and returns the result. Parts that `weights` lacks start from the seed."""
-        config, run = self.config, RunFolder(folder)
+        run = RunFolder(folder)
         with claimed(run, self.record) as result:
             if result:
                 return result
             if keep_weights:
                 run.save_tokenizer(self.tokenizer)
-            generator = np.random.default_rng(config.seed)
-            examples = self._examples(self._training_rows(generator))
-            batches = list(islice(examples.shuffled(config.batch, generator), self._steps))
-            shapes = self._shapes(examples)
-            fitting = first_fit(shapes, np.array([examples.sizes[batch].max(0) for batch in batches]))
-            padded = [shapes[index] for index in fitting]
-            trainer, optimizer = self._trainer(shapes[-1]), config.optimizer(self.model)
-            # The price does not depend on the rate, so runs that differ in it share one trace.
-            prices = {
-                shape: step_price(
-                    self.model, sized(self._objective, shape), trainer.learner.optimizer, config.batch, shape[0]
-                )
-                for shape in set(padded)
-            }
-            flops = np.cumsum([0, *(prices[shape].flops for shape in padded)])
-            read = examples.sizes[:, 0] + examples.sizes[:, 1] * (self.model.architecture == "encoder_decoder")
-            tokens = np.cumsum([0, *(read[batch].sum() for batch in batches)])
-            job = Job(
-                label=label,
-                trainer=trainer,
-                optimizer=optimizer,
-                seed=config.seed,
-                steps=self._steps,
-                batch=lambda step: examples.batch(batches[step], config.batch, padded[step]),
-                spent=lambda steps: {"flops": float(flops[steps]), "tokens": int(tokens[steps])},
-                convention="matmul",
-                start=lambda fresh: _start(weights(), fresh),
-                score=self._score,
-                scorings=1,
-                inputs={"task": self.task.hash, "tokenizer": self.tokenizer.hash},
-                keep_weights=keep_weights,
-            )
-            result = train(job, run, self.execution)
+            result = train(self._job(label, weights, keep_weights), run, self.execution)
         if result["state"] == "finished":
             logger.info(f"{label}: {self.task.metrics[0]} {100 * result['metrics'][self.task.metrics[0]]:.1f}")
         return result
+
+    def _job(self, label: str, weights: Callable[[], Parameters], keep_weights: bool) -> Job:
+        config, generator = self.config, np.random.default_rng(self.config.seed)
+        examples = self._examples(self._training_rows(generator))
+        batches = list(islice(examples.shuffled(config.batch, generator), self._steps))
+        shapes = self._shapes(examples)
+        padded = [shapes[index] for index in first_fit(shapes, examples.least_shapes(batches))]
+        trainer = self._trainer(shapes[-1])
+        # The trainer's optimiser has no rate, so runs that differ in it share one trace.
+        priced = (trainer.learner.optimizer, config.batch)
+        prices = {
+            shape: step_price(self.model, sized(self._objective, shape), *priced, shape[0]) for shape in {*padded}
+        }
+        require_room(4 * prices[padded[0]].trained_parameters)  # for scoring, which would fail only at the very end
+        flops = np.cumsum([0, *(prices[shape].flops for shape in padded)])
+        read = examples.sizes[:, 0] + examples.sizes[:, 1] * (self.model.architecture == "encoder_decoder")
+        tokens = np.cumsum([0, *(read[batch].sum() for batch in batches)])
+        return Job(
+            label=label,
+            trainer=trainer,
+            optimizer=config.optimizer(self.model),
+            seed=config.seed,
+            steps=self._steps,
+            batch=lambda step: examples.batch(batches[step], config.batch, padded[step]),
+            spent=lambda steps: {"flops": float(flops[steps]), "tokens": int(tokens[steps])},
+            convention="matmul",
+            start=lambda fresh: _start(weights(), fresh),
+            score=self._score,
+            scorings=1,
+            inputs={"task": self.task.hash, "tokenizer": self.tokenizer.hash},
+            keep_weights=keep_weights,
+        )
 
     @property
     def _objective(self) -> Supervised:
@@ -202,8 +206,12 @@ class Finetuning:
     def _steps(self) -> int:
         config = self.config
         per_epoch = math.ceil(self._row_count * self._windows * (2 if self._doubled else 1) / config.batch)
-        default = max(FEWEST_STEPS, per_epoch * self.task.epochs)
-        return config.steps or (math.ceil(config.epochs * per_epoch) if config.epochs else default)
+        if config.steps or config.epochs:
+            return config.steps or math.ceil((config.epochs or 0) * per_epoch)
+        # The ELECTRA paper's 10 epochs of STS-B belong with its pairs in both orders.
+        epochs = Task.epochs if self.task.symmetric and not self._doubled else self.task.epochs
+        classes = len(self.task.labels) * (self.task.kind == "classification" and self.model.width <= SMALL_WIDTH)
+        return max(FEWEST_STEPS, per_epoch * epochs, min(STEPS_PER_CLASS * classes, MOST_EPOCHS * per_epoch))
 
     def _trainer(self, largest: Shape) -> Trainer:
         objective, optimizer = sized(self._objective, largest), self.config.optimizer(self.model)

@@ -1,8 +1,9 @@
 """Runs a model's head over many examples, in batches of about equal cost."""
 
 import logging
+import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -45,8 +46,9 @@ def outputs(model: Model, objective: Supervised, examples: Sequence[Example], ex
     compilation = compilation_flops(model.config, training=False, unrolled=kernels.unroll)
     shapes = choose_shapes(model.config, rows.sizes, enclosing(rows.sizes, model.config), compilation)
 
-    parameters = jax.device_put(model.parameters, jax.NamedSharding(mesh, jax.P()))
-    parameters = _unstacked(parameters) if kernels.unroll else parameters
+    require_room(sum(leaf.nbytes for leaf in jax.tree.leaves(model.parameters)))
+    parameters = _unstacked(model.parameters) if kernels.unroll else model.parameters
+    parameters = jax.device_put(parameters, jax.NamedSharding(mesh, jax.P()))
     run = partial(_run, replace(model.config, kernels=kernels), objective, model.tokenizer.special, parameters)
 
     def start(indices: np.ndarray, size: int, shape: Shape) -> tuple[np.ndarray, jax.Array]:
@@ -55,6 +57,16 @@ def outputs(model: Model, objective: Supervised, examples: Sequence[Example], ex
     with jax.default_matmul_precision("highest" if kernels.dtype == "float32" else "default"):
         planned = batches(shapes, rows.sizes, CPU_TOKENS if on_cpu else ACCELERATOR_TOKENS, count)
         return _collect((start(*batch) for batch in planned), len(examples))
+
+
+def require_room(size: int) -> None:
+    """Every device that predicts holds all the `size` bytes of the weights. A CPU states no limit."""
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
+    require(
+        size < limit,
+        f"Predicting and scoring need the model's {size / 1e9:.1f} GB of weights on one device, which has "
+        f"{limit / 1e9:.1f} GB. Use a smaller model, or a larger device.",
+    )
 
 
 def batches(
@@ -86,7 +98,10 @@ def _collect(started: Iterator[tuple[np.ndarray, jax.Array]], count: int) -> lis
     return [results[index] for index in range(count)]
 
 
-_unstacked: Callable[[Parameters], Parameters] = jax.jit(unstack_matrices)
+def _unstacked(parameters: Parameters) -> Parameters:
+    """`unstack_matrices` in views of the host's arrays, so that nothing is copied twice."""
+    wanted = jax.eval_shape(unstack_matrices, parameters)
+    return jax.tree.map(lambda leaf, form: tuple(leaf) if isinstance(form, tuple) else leaf, parameters, wanted)
 
 
 class _Head(nn.Module):

@@ -68,7 +68,7 @@ def test_predictions_keep_their_order_and_long_rows_are_counted(tuned, caplog):
     kinds = random.Random(0).choices([True, False], k=30)
     texts = [f"the {'good' if kind else 'bad'} film ends" for kind in kinds]
     found = isoflop.predict(tuned("mood"), [*texts, "a good film " * 9], {"devices": 2})
-    assert [each["label"] for each in found[:-1]] == [str(int(kind)) for kind in kinds]
+    assert [each["label"] for each in found[:-1]] == ["positive" if kind else "negative" for kind in kinds]
     assert all(sum(each["probabilities"].values()) == pytest.approx(1) for each in found)
     assert "1 of 31 rows are cut to 16 tokens" in caplog.text
 
@@ -77,7 +77,7 @@ def test_the_predict_command_writes_a_file_and_never_overwrites_one(tuned, tmp_p
     (tmp_path / "new.csv").write_text("id,text\n7,a bad book drags\n3,every fine song ends\n")
     command = ["predict", str(tuned("mood")), str(tmp_path / "new.csv"), "--out", str(tmp_path / "labels.txt")]
     assert (main(command), main(command)) == (0, 2)
-    assert (tmp_path / "labels.txt").read_text() == "0\n1\n"
+    assert (tmp_path / "labels.txt").read_text() == "negative\npositive\n"
     assert main([*command[:1], str(tuned("tags")), command[2]]) == 0
     assert "DET ADJ NOUN VERB" in capsys.readouterr().out
 
@@ -118,7 +118,7 @@ def test_an_answer_is_found_in_whichever_window_holds_it(untrained, tmp_path):
     assert (found["answer"], found["start"], empty["answer"]) == ("Poor", 200, "")
 
 
-@pytest.mark.parametrize("name", ["t5-tiny", "llama-tiny"])
+@pytest.mark.parametrize("name", [pytest.param("t5-tiny", marks=pytest.mark.slow), "llama-tiny"])
 def test_a_mixture_teaches_each_instruction_and_generate_follows_it(untrained, tmp_path, name):
     generator, parts = random.Random(0), {}
     pairs = [(generator.choice(ADJECTIVES), generator.choice(NOUNS)) for _ in range(120)]
@@ -126,7 +126,7 @@ def test_a_mixture_teaches_each_instruction_and_generate_follows_it(untrained, t
         rows = [{"text": " ".join(pair), "answer": answer.format(*pair)} for pair in pairs]
         file = write_rows(tmp_path / f"{part}.jsonl", rows)
         parts[isoflop.task(train=file, dev=file, label="answer", kind="text_to_text", template=template)] = 1
-    settings = SETTINGS | {"steps": 300, "learning_rate": 1e-2, "max_dev_rows": 8}
+    settings = SETTINGS | {"steps": 600, "max_dev_rows": 8}
     metrics = isoflop.finetune(untrained(name), isoflop.mixture(parts), tmp_path / "run", settings)["metrics"]
     assert metrics["answer_loss"] < 0.1 and metrics["mean"] > 0.9
     assert isoflop.evaluate(tmp_path / "run", isoflop.mixture(parts), {"max_dev_rows": 8}) == metrics
