@@ -131,7 +131,7 @@ def test_step_by_step(isoflop, toy, small, tmp_path):
         (["steps=100", "budgets=1e12"], "Keep one"),
         (["arms.mlm.steps=100"], "Keep one"),
         (["finetune.steps=5", "finetune.epochs=5"], "Keep one"),
-        (["tune.optimizer.learning_rate=1,2"], "A study has no tune"),
+        (["tune.seeds=1,2"], "List them in seeds"),
         (["--corpus", "."], "lies in the corpus"),
         (["length=513"], "512 positions"),
         (["model=llama-tiny"], "MaskedLM trains the encoder architecture"),
