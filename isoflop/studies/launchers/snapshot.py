@@ -5,12 +5,13 @@ import dataclasses
 import logging
 import math
 import os
+import signal
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from importlib import import_module
-from importlib.machinery import PathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -26,8 +27,19 @@ from isoflop.studies.running import DATA, shard_jobs, stages
 from isoflop.studies.work import Inputs
 from isoflop.training.devices import Execution
 
-OWN, EXPERIMENTS = "study", "experiments"  # the folders of a user's files, and of shipped studies
+# The folders of a user's study file, of the modules beside it, and of shipped studies.
+OWN, MODULES, EXPERIMENTS = "study", "modules", "experiments"
 CURE = "Write what it reads from other files, the clock or the environment into the study file, or pass it as key=value"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Copies:
+    """Finds the copied modules first, even for a study that puts their originals' folder on the import path."""
+
+    folder: Path
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, [str(self.folder)]) if path is None else None
 
 
 @cache
@@ -35,7 +47,8 @@ def read(folder: Path, together: bool = False) -> Design:
     """The study as it was at launch. `together` lets this process join the other tasks of its `srun`."""
     launch = Launch.read(folder)
     os.chdir(launch.directory)
-    sys.path.insert(0, str(folder / OWN))
+    sys.meta_path.insert(0, _Copies(folder / MODULES))
+    sys.path.insert(0, str(folder / MODULES))  # where an objective's hash looks for its imports
     import_module(SHIPPED).__path__.insert(0, str(folder / EXPERIMENTS))  # type: ignore[attr-defined]
     source = folder / OWN / Path(launch.study).name if launch.study.endswith(".py") else launch.study
     asked = design(source, _overrides(launch, together), launch.corpus, launch.tasks)
@@ -112,7 +125,7 @@ def _sources(study: str) -> Iterator[tuple[str, dict[Path, Path]]]:
     if not study.endswith(".py"):
         return
     path = Path(study).resolve()
-    yield path.stem, {Path(OWN, Path(study).name): path}
+    yield f"isoflop_study_{path.stem}", {Path(OWN, Path(study).name): path}
     waiting, seen = _imported(path) | {name.partition(".")[0] for name in sys.modules}, {"isoflop", "__main__"}
     while waiting := waiting - seen:
         seen.add(name := waiting.pop())
@@ -123,7 +136,7 @@ def _sources(study: str) -> Iterator[tuple[str, dict[Path, Path]]]:
         files = list(package.rglob("*.py")) if is_package else [package.with_name(f"{name}.py")]
         if is_package or found.origin == str(files[0]):
             waiting = waiting.union(*map(_imported, files))
-            yield name, {OWN / file.relative_to(path.parent): file for file in files}
+            yield name, {MODULES / file.relative_to(path.parent): file for file in files}
 
 
 def _imported(file: Path) -> set[str]:
@@ -156,6 +169,7 @@ def _check_data(asked: Design, out: Path) -> None:
 
 if __name__ == "__main__":
     sys.dont_write_bytecode = True  # a dry run writes nothing, even beside the study
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # the launcher answers Ctrl-C
     try:
         take(Path(sys.argv[1]))
     except (UserError, OSError) as mistake:

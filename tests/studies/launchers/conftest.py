@@ -8,7 +8,10 @@ import isoflop
 from isoflop.studies.launchers.launch import Draft, Jobs, Launch
 
 STUDY = """
+import sys
 from pathlib import Path
+
+sys.path.insert(0, ".")
 
 from isoflop import arm, study
 from launched_objective import Parity

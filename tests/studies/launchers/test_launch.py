@@ -77,8 +77,8 @@ def test_the_copy_holds_the_studys_modules_and_no_secret(project, shape, monkeyp
     with drafted("mine.py", "out", shape, None, None, None, "elsewhere") as draft:
         draft.keep()
     files = {str(path.relative_to(draft.folder)): path.read_text() for path in draft.folder.rglob("*.*")}
-    modules = ("mine", "launched_objective", "launched_numbers/small")
-    assert files.keys() == {"launch.json", *(f"study/{module}.py" for module in modules)}
+    modules = ("modules/launched_objective.py", "modules/launched_numbers/small.py")
+    assert files.keys() == {"launch.json", "study/mine.py", *modules}
     assert "hf_secret" not in json.dumps(files)
     assert draft.folder.parent == project / "elsewhere"
 
