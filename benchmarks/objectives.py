@@ -14,8 +14,10 @@ from isoflop.data.store import TokenStore, open_store
 from isoflop.objectives.span_corruption import SpanCorruption
 
 BUDGET = 1.5e12
-# Telling two texts apart takes segment embeddings, which the modern presets lack.
-PAIRS = {"model.segments": 2, "budget": 4e12, "length": 64}
+# Telling two texts apart takes segment embeddings, which the modern presets lack. A row has one label,
+# so many short rows teach it sooner.
+PAIRS = {"model.segments": 2, "budget": 4e12, "length": 32, "batch": 128}
+WEAK = {"objective.generator_width": 0.25}
 STUDENT = {"model.layers": 1, "budget": None, "steps": 300}
 SMALLER = {"model.width": 96, "model.heads": 3, "model.layers": 2, "model.feed_forward_width": 192}
 # Name: (model, objective, settings). The students come after `mlm`, which teaches one of them.
@@ -24,6 +26,8 @@ RUNS = {
     "student-distilled": ("modern-micro", "distillation", STUDENT),
     "student-mlm": ("modern-micro", "mlm", STUDENT),
     "rtd": ("modern-micro", "rtd", {}),
+    "rtd-30": ("modern-micro", "rtd", {**WEAK, "objective.mask_rate": 0.3}),
+    "rtd-50": ("modern-micro", "rtd", {**WEAK, "objective.mask_rate": 0.5}),
     "rtd-disentangled": ("modern-micro", "rtd", {"objective.sharing": "disentangled", "budget": 3e12}),
     "electra_15": ("modern-micro", "electra_15", {}),
     "replace_mlm": ("modern-micro", "replace_mlm", {}),
@@ -31,7 +35,7 @@ RUNS = {
     "causal_lm": ("llama-tiny", "causal_lm", {**SMALLER, "model.key_value_heads": 1}),
     "span_corruption": ("t5-tiny", "span_corruption", {**SMALLER, "model.head_width": 32, "budget": 6e12}),
     "mlm_nsp": ("modern-micro", "mlm_nsp", PAIRS),
-    "mlm_sop": ("modern-micro", "mlm_sop", PAIRS),
+    "mlm_sop": ("modern-micro", "mlm_sop", {**PAIRS, "budget": 6e12}),
 }
 
 
