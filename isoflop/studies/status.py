@@ -86,7 +86,7 @@ def status(folder: Path | str) -> list[RunStatus]:
             raise UserError(f"{folder} holds neither a study nor a run. Give a folder that was an --out of isoflop.")
         return [replace(_run_status(folder), name=absolute(folder).name)]
     cells = read_manifest(folder).all_cells()
-    places = list({entry.folder: None for cell in cells for entry in (cell, *cell.finetunes)})
+    places = {cell.folder for cell in cells} | {finetune.folder for cell in cells for finetune in cell.finetunes}
     with ThreadPoolExecutor(32 if is_remote(folder) else 1) as pool:
         runs = dict(zip(places, pool.map(lambda place: _run_status(folder / place), places), strict=True))
     task_seconds = _task_seconds(runs, cells)

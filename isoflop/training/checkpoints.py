@@ -76,7 +76,7 @@ class Checkpoints:
 
     def save_final(self, parameters: Parameters) -> None:
         self.wait()
-        on_first(lambda: [remove(path) for path in self._folder.glob(f"{FINAL}*")])
+        on_first(lambda: list(map(remove, self._folder.glob(f"{FINAL}*"))))  # what a kill left of an earlier try
         self._writer.save(self._folder / FINAL, args=ocp.args.StandardSave(parameters))
         self.wait()
         checksums = jax.device_get(_device_checksums(parameters)).tolist()
