@@ -50,11 +50,13 @@ class Stack(nn.Module):
         bias = None
         if config.positions == "relative":
             bias = RelativeBias(config, self.causal, name="relative_bias")(length, cursor and cursor.distances)
-        blocks = self._blocks(hidden, self._layout(0, mask, bias, cursor), memory)
+        blocks = self._blocks(hidden, self._layout(0, mask, bias), memory)
+        layouts = [self._layout(index, mask, bias, cursor) for index in range(config.global_every)] if cursor else []
 
         def layer(hidden: jax.Array, weights: Parameters, index: Any, at: jax.Array | None = None) -> jax.Array:
             normed = self._skips_first_norm and index == 0
-            arguments = (self._layout(index, mask, bias, cursor), memory, fold(noise, index), normed, at)
+            layout = layouts[index % len(layouts)] if cursor else self._layout(index, mask, bias)
+            arguments = (layout, memory, fold(noise, index), normed, at)
             if cursor is not None:
                 variables = {"params": weights, "cache": self.get_variable("cache", str(index))}
                 block = Block(config, parent=None)
@@ -115,7 +117,9 @@ class Stack(nn.Module):
             blocks["attention_norm"] = jax.tree.map(lambda stacked: jnp.pad(stacked, ((1, 0), (0, 0))), norms)
         return blocks
 
-    def _layout(self, index: jax.Array | int, mask: jax.Array, bias: jax.Array | None, cursor: Cursor | None) -> Layout:
+    def _layout(
+        self, index: jax.Array | int, mask: jax.Array, bias: jax.Array | None, cursor: Cursor | None = None
+    ) -> Layout:
         config, length = self.config, mask.shape[1]
         rotary = rotary_table(config, config.rotary_base, length) if config.positions == "rotary" else None
         reach = None

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import jax
 import numpy as np
+from rich.console import Console
+from rich.progress import track
 
 from isoflop.decoding import network
 from isoflop.decoding.search import Search, Strategy, Texts
@@ -29,7 +31,9 @@ def decode(
     """What is found for each prompt. `watch` is shown the first one's ids after each step."""
     strategy = _strategy(settings)
     found: dict[int, Found] = {}
-    for numbers, size in _batches(model, prompts, settings, strategy.beams):
+    batches, console = list(_batches(model, prompts, settings, strategy.beams)), Console(stderr=True)
+    hidden = len(batches) < 2 or not console.is_terminal
+    for numbers, size in track(batches, "Generating", console=console, transient=True, disable=hidden):
         rows = [prompts[number] for number in numbers]
         noise = _streams(np.uint32(settings.seed), np.resize(np.int32(numbers), size))
         texts = _decode_batch(model, rows, noise, settings, strategy, watch)

@@ -13,7 +13,8 @@ from isoflop.pretrained import Model
 
 FEW_ROWS = 64
 
-_placed: WeakKeyDictionary[Model, dict[str, Parameters]] = WeakKeyDictionary()
+# For each model and type of matrix: the arrays that were placed, and the result.
+_placed: WeakKeyDictionary[Model, dict[str, tuple[list[Any], Parameters]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Table:
 
 
 def place(model: Model, dtype: str) -> Parameters:
-    """Copies the weights to the device, once for as long as the model lives.
+    """Copies the weights to the device, once for as long as the model lives and keeps its arrays.
 
     Each layer's matrix is an array of its own, since a slice of a stacked one would be copied at every step.
     """
@@ -62,14 +63,14 @@ def place(model: Model, dtype: str) -> Parameters:
         leaf = np.asarray(leaf)
         return tuple(map(put, leaf)) if leaf.ndim == 3 else put(leaf)
 
-    known = _placed.setdefault(model, {})
-    if dtype not in known:
-        used = {key: model.parameters.get(key, {}) for key in ("backbone", "vocabulary_head")}
+    used = {key: model.parameters.get(key, {}) for key in ("backbone", "vocabulary_head")}
+    known, leaves = _placed.setdefault(model, {}), jax.tree.leaves(used)
+    if dtype not in known or list(map(id, known[dtype][0])) != list(map(id, leaves)):
         weights = jax.tree.map_with_path(lay_out, used)
         if model.config.tied_output:
             weights["output"] = weights["backbone"]["embeddings"]["words"].astype(dtype)
-        known[dtype] = weights
-    return known[dtype]
+        known[dtype] = leaves, weights
+    return known[dtype][1]
 
 
 def as_parameters(weights: Parameters) -> Parameters:

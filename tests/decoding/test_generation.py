@@ -35,7 +35,7 @@ def uncached(model, prompts, texts):
     return [row[start : start + len(text)] for row, start, text in zip(logits, starts, texts, strict=True)]
 
 
-@pytest.mark.parametrize("kind", ["llama", "t5", "odd"])
+@pytest.mark.parametrize("kind", ["llama", "t5", pytest.param("odd", marks=pytest.mark.slow)])
 def test_cached_beams_score_as_the_uncached_model_does(kind, small, prompts):
     """40 steps outgrow the first cache, and a length penalty keeps the beams alive for that long."""
     model, settings = small(kind), batches.Decoding(beams=3, length_penalty=3.0, max_new_tokens=40)
@@ -63,6 +63,15 @@ def test_new_prompts_and_weights_compile_nothing(small, prompts):
     assert batches.place(model, "float32") is batches.place(model, "float32")
 
 
+def test_a_replaced_weight_is_used(small, prompts):
+    model = replace(small("llama"), parameters=jax.tree.map(np.copy, small("llama").parameters))
+    assert generate_ids(model, prompts[3:4], max_new_tokens=3) != [[0, 0, 0]]
+    output = model.parameters["vocabulary_head"]["output"]
+    output["kernel"] = output["kernel"] * 0
+    assert generate_ids(model, prompts[3:4], max_new_tokens=3) == [[0, 0, 0]]
+
+
+@pytest.mark.slow
 def test_a_sample_depends_on_the_seed_and_the_prompts_place_alone(small, prompts):
     model, repeated, settings = small("llama"), [*prompts[:5], *prompts[3:4] * 3], {"top_p": 0.95, "max_new_tokens": 20}
     texts = generate_ids(model, repeated, **settings)
@@ -78,6 +87,7 @@ def test_streamed_pieces_make_up_the_text(small):
     assert [written] == generate(small("llama"), "a b c", max_new_tokens=20)
 
 
+@pytest.mark.slow
 def test_a_text_stops_at_the_models_length_and_says_so(small, caplog):
     model, prompt = small("llama"), np.random.default_rng(0).integers(5, 20, 197).tolist()
     [ids] = generate_ids(model, [prompt])
@@ -90,6 +100,7 @@ def test_a_text_stops_at_the_models_length_and_says_so(small, caplog):
     )
 
 
+@pytest.mark.slow
 def test_bf16_scores_are_near_those_of_float32(small):
     exact, rounded = (
         generate(small("t5"), "a b c", beams=2, max_new_tokens=2, precision=each)[0].score
