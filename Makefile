@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: quickstart test test-slow lint benchmark
 
@@ -8,10 +9,11 @@ quickstart: $(VENV)/.has-quickstart
 	$(BIN)/isoflop run quickstart --out runs/quickstart
 
 test: $(VENV)/.has-test $(VENV)/.has-quickstart
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-slow: $(VENV)/.has-test $(VENV)/.has-quickstart $(VENV)/.has-peers
-	$(BIN)/pytest -m "slow or peer or hub"
+	$(PYTEST) -m "(slow or peer) and not hub"
+	XLA_FLAGS= $(PYTEST) -m hub
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 import os
 import random
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,9 @@ import pytest
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(tempfile.gettempdir()) / "isoflop-test-compile-cache"))
+# Tiny models take far longer to compile than to run. With XLA_FLAGS set, even to nothing, XLA optimises as usual.
+old_emitters = " --xla_cpu_use_fusion_emitters=false" * version("jax").startswith("0.10.")
+os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0{old_emitters}")
 
 
 @pytest.fixture(scope="session")
