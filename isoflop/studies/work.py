@@ -88,7 +88,10 @@ class Work:
     def finetunings(self) -> dict[Finetune, Finetuning]:
         inputs, slot, pretraining = self.inputs, self.slot, self.pretraining
         model, seeds = pretraining.config.model, inputs.asked.finetune_seeds
-        tokenizer = inputs.once(("framed", pretraining.store.hash, model.architecture), lambda: pretraining.tokenizer)
+        tokenizer = inputs.once(
+            ("framed", pretraining.store.hash, model.architecture, pretraining.start is None),
+            lambda: pretraining.tokenizer,
+        )
         folder = f"{self._head.folder}/{'trials' if slot.trial else 'finetunes'}"
         runs = {}
         for task in inputs.tuning_tasks if slot.trial else inputs.tasks:

@@ -60,7 +60,7 @@ class Pretraining:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """The store's, framing text as this architecture meets it in pre-training."""
-        return self.store.tokenizer.framed_for(self.config.model.architecture)
+        return self.store.tokenizer.framed_for(self.config.model.architecture, from_scratch=self.start is None)
 
     def check(self) -> None:
         """Finds what is wrong before any training."""
