@@ -3,7 +3,9 @@
 import ctypes
 import os
 import platform
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -14,10 +16,12 @@ import numpy as np
 from jax._src.xla_bridge import backends_are_initialized
 
 from isoflop.data.special_tokens import SpecialTokens
+from isoflop.errors import UserError
 from isoflop.files import user_cache
 from isoflop.models.config import Kernels, ModelConfig
 from isoflop.models.stack import Parameters
 from isoflop.objectives.base import Batch, Objective
+from isoflop.runs.dashboards import require_installed
 from isoflop.settings import keys, override, require, require_positive
 from isoflop.training.hosts import join
 from isoflop.training.layout import Layout, fitted
@@ -60,6 +64,7 @@ class Execution:
     def __post_init__(self) -> None:
         require_positive(self, "devices", "micro_batch", "log_every", "validations", "validation_batches", "profile")
         require_positive(self, "fsdp", "memory", "hosts")
+        require_installed(self.tensorboard, self.wandb)
 
 
 def split_execution(overrides: Mapping[str, Any]) -> tuple[Execution, dict[str, Any]]:
@@ -178,16 +183,21 @@ class Trainer:
 
     @cached_property
     def layout(self) -> Layout:
+        # The limit is JAX's share of the device, which is the same on every host. A CPU states none.
+        execution, layout = self._execution, self._widest
+        stated = next(device for device in self.devices if device.process_index == jax.process_index()).memory_stats()
+        limit = execution.memory * 1e9 if execution.memory else (stated or {}).get("bytes_limit")
+        return fitted(layout, limit, execution.fsdp is None, execution.micro_batch is None) if limit else layout
+
+    @property
+    def _widest(self) -> Layout:
+        """The layout if memory is no object."""
         execution, model, rows = self._execution, self.learner.model, self._batch // len(self.devices)
         largest = execution.micro_batch or rows
         if not execution.micro_batch and self.kernels.backend == "cpu":
             tokens = NARROW_PASS_SIZE // model.width if model.width <= NARROW_WIDTH else WIDE_PASS_TOKENS
             largest = _largest_divisor(rows, tokens // self._length)
-        layout = Layout(self.learner, self.devices, self._batch, self._length, execution.fsdp or 1, min(largest, rows))
-        # The limit is JAX's share of the device, which is the same on every host. A CPU states none.
-        stated = next(device for device in self.devices if device.process_index == jax.process_index()).memory_stats()
-        limit = execution.memory * 1e9 if execution.memory else (stated or {}).get("bytes_limit")
-        return fitted(layout, limit, execution.fsdp is None, execution.micro_batch is None) if limit else layout
+        return Layout(self.learner, self.devices, self._batch, self._length, execution.fsdp or 1, min(largest, rows))
 
     @cached_property
     def rows(self) -> np.ndarray:
@@ -222,6 +232,25 @@ class Trainer:
             "fsdp": self.layout.fsdp,
             "micro_batch": self.layout.micro_batch,
         }
+
+    @contextmanager
+    def explaining_memory(self) -> Iterator[None]:
+        """Turns a device that has run out of memory into the settings which would help."""
+        try:
+            yield
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if not re.search("out of memory", str(error), re.IGNORECASE):
+                raise
+            # A TPU fails while compiling, which may be before the layout is known.
+            layout = vars(self).get("layout") or self._widest
+            cures = {
+                f"micro_batch={_largest_divisor(layout.micro_batch, layout.micro_batch // 2)}": layout.micro_batch > 1,
+                "remat=true": not self.kernels.remat,
+                f"fsdp={len(self.devices)}": layout.fsdp < len(self.devices),
+            }
+            settings = " or ".join(cure for cure, helps in cures.items() if helps)
+            cure = f"Run again with {settings}, which changes only rounding" if settings else "Use more devices"
+            raise UserError(f"A device ran out of memory. {cure}, or choose a shorter length.") from error
 
     @cached_property
     def _programs(self) -> Programs:

@@ -51,13 +51,26 @@ def fitted(layout: Layout, limit: float, may_shard: bool, may_accumulate: bool) 
         layout = replace(layout, fsdp=fsdp)
         if layout.state_bytes() <= STATE_SHARE * limit:
             break
-    while may_accumulate and layout.micro_batch > 1 and peak_bytes(layout) > USABLE * limit:
+    while may_accumulate and layout.micro_batch > 1 and (peak := _peak_or_twice(limit, layout)) > USABLE * limit:
         # Activations grow with the rows, so one compilation tells nearly how many will fit.
         state = layout.state_bytes()
-        rows = layout.micro_batch * (USABLE * limit - state) / (peak_bytes(layout) - state)
-        fitting = [divisor for divisor in _divisors(layout.batch // len(layout.devices)) if divisor <= rows]
+        rows = layout.micro_batch * (USABLE * limit - state) / max(peak - state, 1)
+        fitting = [
+            divisor
+            for divisor in _divisors(layout.batch // len(layout.devices))
+            if divisor <= min(rows, layout.micro_batch - 1)
+        ]
         layout = replace(layout, micro_batch=max(fitting, default=1))
     return layout
+
+
+def _peak_or_twice(limit: float, layout: Layout) -> float:
+    try:
+        return peak_bytes(layout)
+    except jax.errors.JaxRuntimeError as error:  # a TPU's compiler refuses a step that does not fit
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return 2 * limit
 
 
 def _divisors(number: int) -> list[int]:

@@ -51,6 +51,7 @@ class Job:
     scorings: int  # spread over the run, the last at its end
     inputs: Mapping[str, str]  # hashes of the data and the tokenizer
     keep_weights: bool = True
+    carried: Parameters = field(default_factory=dict)  # untrained parts that the finished model hands on
     baselines: Mapping[str, float] = field(default_factory=dict)  # each loss of a model that knows only frequencies
 
     def learning_rate(self, step: int) -> float:
@@ -70,8 +71,8 @@ def _sums(steps: Iterable[Ratios]) -> dict[str, list[float]]:
 
 def train(job: Job, run: RunFolder, execution: Execution) -> dict[str, Any]:
     """Trains from the newest checkpoint on, and writes the result. Every host calls this, within `claimed`."""
-    dashboards.require_installed(execution.tensorboard, execution.wandb)
     with signals.handled() as stop, explaining_a_full_disk(run.path), ExitStack() as stack:
+        stack.enter_context(job.trainer.explaining_memory())
         leg, earlier = {**code_provenance(), **job.trainer.describe()}, on_first(lambda: legs(run.provenance()))
         provenance = {**leg, **job.inputs, "baselines": dict(job.baselines), "legs": earlier}
         on_first(lambda: run.write("provenance.json", provenance))
@@ -170,7 +171,8 @@ def _steps(
     if not _finite(state.parameters):
         return None
     if job.keep_weights:
-        checkpoints.save_final(job.trainer.learner.objective.finished_parameters(state.parameters))
+        finished = job.trainer.learner.objective.finished_parameters(state.parameters)
+        checkpoints.save_final(job.trainer.place(job.carried) | finished)
     return scores
 
 

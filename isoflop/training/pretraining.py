@@ -25,7 +25,7 @@ from isoflop.settings import to_record
 from isoflop.training.claims import claimed
 from isoflop.training.devices import Execution, Trainer
 from isoflop.training.flops import COUNTER_VERSION
-from isoflop.training.loading import fingerprint, load, transfer
+from isoflop.training.loading import carried_over, fingerprint, load, transfer
 from isoflop.training.loop import Job, Metrics, averages, train
 from isoflop.training.recipes import PretrainConfig, sources
 from isoflop.training.step import Clock
@@ -95,6 +95,7 @@ class Pretraining:
                 score=lambda parameters: self._validate(trainer, parameters),
                 scorings=self.execution.validations,
                 inputs={"corpus": self.store.hash, "tokenizer": self.store.tokenizer.hash},
+                carried=carried_over(self.start, config.model),
                 baselines=self._baselines(),
             )
             result = train(job, run, self.execution)

@@ -84,3 +84,10 @@ def test_every_objective_lowers_for_tpu_and_cuda(name):
     clock = Clock(np.uint32(0), np.uint32(0), np.float32(0))
     exported = jax.export.export(jax.jit(learner.train), platforms=["tpu", "cuda"])(state, batch, clock)
     assert exported.platforms == ("tpu", "cuda") and "xbf16>" in exported.mlir_module()
+
+
+def test_running_out_of_memory_names_the_settings_that_help():
+    config = pretrain_config("llama-tiny", "causal_lm", SMALL)
+    message = "ran out of memory. Run again with micro_batch=4 or remat=true or fsdp=8"
+    with pytest.raises(UserError, match=message), trainer(config).explaining_memory():
+        jax.numpy.ones(2**47).block_until_ready()  # more than the address space
