@@ -35,7 +35,7 @@ def decode(
     hidden = len(batches) < 2 or not console.is_terminal
     for numbers, size in track(batches, "Generating", console=console, transient=True, disable=hidden):
         rows = [prompts[number] for number in numbers]
-        noise = _streams(np.uint32(settings.seed), np.resize(np.int32(numbers), size))
+        noise = _streams(np.uint32(settings.seed), np.resize(np.array(numbers, np.int32), size))
         texts = _decode_batch(model, rows, noise, settings, strategy, watch)
         for row, number in enumerate(numbers):
             beams = zip(texts.tokens[row], texts.lengths[row], texts.scores[row], strict=True)

@@ -105,7 +105,7 @@ def _encode(config: ModelConfig, slots: int, weights: Parameters, tokens: jax.Ar
 def _read_chunk(
     config: ModelConfig, slots: int, weights: Parameters, entries: Entries, tokens: jax.Array, start: int
 ) -> Entries:
-    return _read(config, weights, entries, tokens, _in_order(*tokens.shape, slots, start), None)[1]
+    return _read(config, weights, entries, tokens, _in_order(len(tokens), tokens.shape[1], slots, start), None)[1]
 
 
 def _in_order(batch: int, length: int, slots: int, start: int) -> Cursor:
