@@ -1,8 +1,11 @@
 """The one Transformer block."""
 
+from typing import cast
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
 from isoflop.models.attention import Attention, Layout
@@ -52,7 +55,8 @@ class Block(nn.Module):
     ) -> jax.Array:
         config = self.config
         if positions is None:
-            positions = jnp.arange(hidden.shape[1])[None] if at is None else at
+            # NumPy's, by which attention knows while tracing that the queries are in order.
+            positions = cast(jax.Array, np.arange(hidden.shape[1])[None]) if at is None else at
 
         def enter(name: str, hidden: jax.Array) -> jax.Array:
             return Norm(config, name=f"{name}_norm")(hidden) if config.norm_first else hidden

@@ -97,7 +97,7 @@ def attend(
     """Softmax attention, shaped like the queries."""
     batch, length, heads, width = queries.shape
     in_order = isinstance(positions, np.ndarray) and length == keys.shape[1]  # a query for each key
-    plain = bias is None and drop is None and visibility.reach is None and length == keys.shape[1]
+    plain = bias is None and drop is None and visibility.reach is None and in_order
     if kernels.backend == "gpu" and kernels.dtype == "bfloat16" and plain and _fits_cudnn(length, width):
         return jax.nn.dot_product_attention(
             *(part.astype(kernels.dtype) for part in (queries, keys, values)),

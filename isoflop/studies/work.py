@@ -89,7 +89,7 @@ class Work:
         inputs, slot, pretraining = self.inputs, self.slot, self.pretraining
         model, seeds = pretraining.config.model, inputs.asked.finetune_seeds
         tokenizer = inputs.once(
-            ("framed", pretraining.store.hash, model.architecture, pretraining.start is None),
+            ("framed", pretraining.store.hash, model.architecture, pretraining.start),
             lambda: pretraining.tokenizer,
         )
         folder = f"{self._head.folder}/{'trials' if slot.trial else 'finetunes'}"

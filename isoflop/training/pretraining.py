@@ -59,8 +59,9 @@ class Pretraining:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        """The store's, framing text as this architecture meets it in pre-training."""
-        return self.store.tokenizer.framed_for(self.config.model.architecture, from_scratch=self.start is None)
+        """Frames text as the model meets it in pre-training, or as it did before if it is continued."""
+        known = self.start.tokenizer if self.start else self.store.tokenizer
+        return known.framed_for(self.config.model.architecture, from_scratch=self.start is None)
 
     def check(self) -> None:
         """Finds what is wrong before any training."""
