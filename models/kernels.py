@@ -64,12 +64,12 @@ def _cpu_product_forward(left: jax.Array, right: jax.Array) -> tuple[jax.Array, 
 
 def _cpu_product_backward(operands: tuple[jax.Array, jax.Array], gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
     # XLA's CPU products run at half speed when the left operand is transposed, as it is in every weight gradient.
-    # The barrier stops XLA from folding the transpose back into the product.
+    # The barriers stop XLA from folding a transpose back into the product: this one, or a tied word table's after it.
     left, right = operands
     gradient = _stored(gradient.astype(left.dtype))
     pairs = (gradient, right.mT), (jax.lax.optimization_barrier(left.mT), gradient)
     first, second = (jnp.matmul(*pair, preferred_element_type=jnp.float32).astype(left.dtype) for pair in pairs)
-    return first, second
+    return first, jax.lax.optimization_barrier(second)
 
 
 _cpu_product.defvjp(_cpu_product_forward, _cpu_product_backward)
