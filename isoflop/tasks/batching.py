@@ -110,13 +110,15 @@ def choose_shapes(model: ModelConfig, sizes: np.ndarray, largest: Shape, compila
     candidates, counts = np.unique(np.minimum(rounded_up(sizes), largest), axis=0, return_counts=True)
     fits = (candidates[:, None] >= candidates).all(-1)
     costs = np.where(fits, row_flops(model, candidates)[:, None], np.inf)  # [shape, size]
+    fallback = float(row_flops(model, np.array(largest)))
 
     def with_best(chosen: list[int]) -> tuple[float, list[int]]:
-        now = costs[chosen].min(0, initial=row_flops(model, np.array(largest)))
+        now = costs[chosen].min(0, initial=fallback)
         totals = np.minimum(costs, now) @ counts
         return totals.min() + (len(chosen) + 1) * compilation, [*chosen, int(totals.argmin())]
 
-    total, chosen = float(row_flops(model, np.array(largest)) * counts.sum()), []
+    total = fallback * len(sizes)
+    chosen: list[int] = []
     while len(chosen) < MOST_SHAPES - 1:
         better, more = with_best(chosen)
         for _ in 2 * more:  # an early choice is seldom the best one beside the later ones

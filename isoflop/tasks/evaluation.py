@@ -92,7 +92,7 @@ def predict_rows(
     return inputs, predictions
 
 
-def _listed(rows: Sequence[str | Sequence[str]], kind: Kind, templates: Sequence[str]) -> Inputs:
+def _listed(rows: Sequence[str | Sequence[str]], kind: Kind, templates: Sequence[str]) -> list[tuple[str, ...]]:
     is_tagged = kind == "tagging"
     inputs: list[tuple[str, ...]] = []
     for number, row in enumerate(rows, start=1):

@@ -122,13 +122,19 @@ def test_an_answer_is_found_in_whichever_window_holds_it(untrained, tmp_path):
 def test_a_mixture_teaches_each_instruction_and_generate_follows_it(untrained, tmp_path, name):
     generator, parts = random.Random(0), {}
     pairs = [(generator.choice(ADJECTIVES), generator.choice(NOUNS)) for _ in range(120)]
-    for part, template, answer in (("nouns", "every {text} ends", "the {1}"), ("adjectives", "a {text} drags", "{0}")):
+    for part, template, answer in (
+        ("nouns", "every {text} ends", "{1} shines"),
+        ("adjectives", "a {text} drags", "{0}"),
+    ):
         rows = [{"text": " ".join(pair), "answer": answer.format(*pair)} for pair in pairs]
         file = write_rows(tmp_path / f"{part}.jsonl", rows)
         parts[isoflop.task(train=file, dev=file, label="answer", kind="text_to_text", template=template)] = 1
-    settings = SETTINGS | {"steps": 600, "max_dev_rows": 8}
+    settings = SETTINGS | {"steps": 400, "max_dev_rows": 8}
     metrics = isoflop.finetune(untrained(name), isoflop.mixture(parts), tmp_path / "run", settings)["metrics"]
     assert metrics["answer_loss"] < 0.1 and metrics["mean"] > 0.9
     assert isoflop.evaluate(tmp_path / "run", isoflop.mixture(parts), {"max_dev_rows": 8}) == metrics
     prompts = ["every good book ends", "a good book drags"] * 8
-    assert [each.text for each in isoflop.generate(isoflop.load(tmp_path / "run"), prompts)[:2]] == ["the book", "good"]
+    assert [each.text for each in isoflop.generate(isoflop.load(tmp_path / "run"), prompts)[:2]] == [
+        "book shines",
+        "good",
+    ]
