@@ -208,10 +208,8 @@ class Finetuning:
         per_epoch = math.ceil(self._row_count * self._windows * (2 if self._doubled else 1) / config.batch)
         if config.steps or config.epochs:
             return config.steps or math.ceil((config.epochs or 0) * per_epoch)
-        # The ELECTRA paper's 10 epochs of STS-B belong with its pairs in both orders.
-        epochs = Task.epochs if self.task.symmetric and not self._doubled else self.task.epochs
         classes = len(self.task.labels) * (self.task.kind == "classification" and self.model.width <= SMALL_WIDTH)
-        return max(FEWEST_STEPS, per_epoch * epochs, min(STEPS_PER_CLASS * classes, MOST_EPOCHS * per_epoch))
+        return max(FEWEST_STEPS, per_epoch * self.task.epochs, min(STEPS_PER_CLASS * classes, MOST_EPOCHS * per_epoch))
 
     def _trainer(self, largest: Shape) -> Trainer:
         objective, optimizer = sized(self._objective, largest), self.config.optimizer(self.model)
