@@ -14,10 +14,11 @@ import isoflop
 from benchmarks.contender import LEARNING_RATE, Side, Variant, random_tokens, serve
 from benchmarks.works import NEW_TOKENS, SWEEP_SEEDS, SWEEP_TASKS, Work
 from isoflop.decoding.generation import generate_ids
-from isoflop.training.devices import Execution, Trainer, choose_kernels, set_up
+from isoflop.training.devices import Execution, choose_kernels, set_up
 from isoflop.training.flops import placeholder_tokens
 from isoflop.training.recipes import pretrain_config
 from isoflop.training.step import Clock
+from isoflop.training.trainer import Trainer
 
 
 def pretraining(work: Work, variant: Variant, folder: Path) -> Side:

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import jax
 
-from isoflop.training.devices import Trainer
 from isoflop.training.flops import placeholder_tokens
 from isoflop.training.memory import plan_memory
 from isoflop.training.requests import request
 from isoflop.training.step import Clock
+from isoflop.training.trainer import Trainer
 
 STEPS = 4
 

@@ -38,12 +38,13 @@ from isoflop.tasks.kinds import KINDS, Predictor, ReadingConfig, rows_cut
 from isoflop.tasks.sources import load_task
 from isoflop.tasks.task import Split, Task
 from isoflop.training.claims import claimed
-from isoflop.training.devices import Execution, Trainer, split_execution
+from isoflop.training.devices import Execution, split_execution
 from isoflop.training.flops import step_price
-from isoflop.training.hosts import gathered
+from isoflop.training.hosts import gathered, padded_rows
 from isoflop.training.loading import fingerprint, transfer
 from isoflop.training.loop import Job, Metrics, train
 from isoflop.training.optimizers import OptimizerConfig, Schedule
+from isoflop.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -168,7 +169,7 @@ class Finetuning:
             optimizer=config.optimizer(self.model),
             seed=config.seed,
             steps=self._steps,
-            batch=lambda step: examples.batch(batches[step], config.batch, padded[step]),
+            batch=lambda step: examples.batch(batches[step], self._rows, padded[step]),
             spent=lambda steps: {"flops": float(flops[steps]), "tokens": int(tokens[steps])},
             convention="matmul",
             start=lambda fresh: _start(weights(), fresh),
@@ -199,6 +200,10 @@ class Finetuning:
         return round(len(self._encode(probe)) / max(1, len(probe.inputs)))
 
     @property
+    def _rows(self) -> int:
+        return padded_rows(self.config.batch)
+
+    @property
     def _doubled(self) -> bool:
         return self.task.symmetric and self.config.both_orders
 
@@ -213,8 +218,7 @@ class Finetuning:
 
     def _trainer(self, largest: Shape) -> Trainer:
         objective, optimizer = sized(self._objective, largest), self.config.optimizer(self.model)
-        special, batch = self.tokenizer.special, self.config.batch
-        return Trainer(self.model, objective, optimizer, special, batch, largest[0], self.execution)
+        return Trainer(self.model, objective, optimizer, self.tokenizer.special, self._rows, largest[0], self.execution)
 
     def _training_rows(self, generator: np.random.Generator) -> Split:
         train, count = self.task.train, self._row_count

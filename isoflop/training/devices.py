@@ -1,38 +1,25 @@
-"""Puts the step on this machine's devices, and chooses how it is computed there."""
+"""Which devices a run uses, and how it computes on them."""
 
 import ctypes
 import os
 import platform
-import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
 import jax
-import numpy as np
 from jax._src.xla_bridge import backends_are_initialized
 
-from isoflop.data.special_tokens import SpecialTokens
-from isoflop.errors import UserError
 from isoflop.files import user_cache
 from isoflop.models.config import Kernels, ModelConfig
-from isoflop.models.stack import Parameters
-from isoflop.objectives.base import Batch, Objective
 from isoflop.runs.dashboards import require_installed
 from isoflop.settings import keys, override, require, require_positive
 from isoflop.training.hosts import join
-from isoflop.training.layout import Layout, fitted
-from isoflop.training.optimizers import OptimizerConfig, Schedule
-from isoflop.training.programs import Programs
-from isoflop.training.step import Clock, Learner, Ratios, State
 
-# On a CPU, a narrow model runs one device per core, in passes whose activations (tokens x width) stay in the cache.
-NARROW_WIDTH, NARROW_PASS_SIZE = 384, 2**17
-# A wide one's products fill every core anyway, and each further device or pass would cost a sweep over its weights.
-WIDE_PASS_TOKENS = 2048
+# On a CPU, a narrow model runs one device per core. A wide one's products fill every core anyway.
+NARROW_WIDTH = 384
 # Past these sizes a CPU loops over the layers, so that compiling takes no longer for a deeper model.
 UNROLLED_LAYERS, UNROLLED_WIDTH = 32, 1024
 
@@ -120,7 +107,7 @@ def choose_devices(
     )
     count = execution.devices or len(devices)
     if cores and alone and devices[0].platform == "cpu" and not (execution.devices or execution.fsdp):
-        count = _largest_divisor(batch, cores) if model.width <= NARROW_WIDTH else 1
+        count = largest_divisor(batch, cores) if model.width <= NARROW_WIDTH else 1
     require(
         batch % count == 0,
         f"A batch of {batch} does not divide over {count} devices. Use a multiple of {count}, or set devices=N.",
@@ -156,106 +143,5 @@ def _has_bfloat16_products(device: jax.Device) -> bool:
     return device.platform == "tpu" or float(getattr(device, "compute_capability", 8)) >= 8
 
 
-def _largest_divisor(number: int, limit: int) -> int:
+def largest_divisor(number: int, limit: int) -> int:
     return next(divisor for divisor in range(max(1, limit), 0, -1) if number % divisor == 0)
-
-
-class Trainer:
-    """The compiled step on its devices. It takes batches as NumPy arrays: whole, or only this host's `rows`."""
-
-    def __init__(
-        self,
-        model: ModelConfig,
-        objective: Objective,
-        optimizer: OptimizerConfig,
-        special: SpecialTokens,
-        batch: int,
-        length: int,
-        execution: Execution,
-        devices: tuple[jax.Device, ...] | None = None,
-    ) -> None:
-        self.devices = devices or choose_devices(model, batch, execution)
-        self.kernels = choose_kernels(model, self.devices[0], execution)
-        # The rate reaches the step through its clock, and must not tell programs apart.
-        optimizer = replace(optimizer, learning_rate=1.0, schedule=Schedule())
-        self.learner = Learner(replace(model, kernels=self.kernels), objective, optimizer, special)
-        self._batch, self._length, self._execution = batch, length, execution
-
-    @cached_property
-    def layout(self) -> Layout:
-        # The limit is JAX's share of the device, which is the same on every host. A CPU states none.
-        execution, layout = self._execution, self._widest
-        stated = next(device for device in self.devices if device.process_index == jax.process_index()).memory_stats()
-        limit = execution.memory * 1e9 if execution.memory else (stated or {}).get("bytes_limit")
-        return fitted(layout, limit, execution.fsdp is None, execution.micro_batch is None) if limit else layout
-
-    @property
-    def _widest(self) -> Layout:
-        """The layout if memory is no object."""
-        execution, model, rows = self._execution, self.learner.model, self._batch // len(self.devices)
-        largest = execution.micro_batch or rows
-        if not execution.micro_batch and self.kernels.backend == "cpu":
-            tokens = NARROW_PASS_SIZE // model.width if model.width <= NARROW_WIDTH else WIDE_PASS_TOKENS
-            largest = _largest_divisor(rows, tokens // self._length)
-        return Layout(self.learner, self.devices, self._batch, self._length, execution.fsdp or 1, min(largest, rows))
-
-    @cached_property
-    def rows(self) -> np.ndarray:
-        return self._programs.own_rows(self._batch)
-
-    def initial_parameters(self, seed: int, batch: Batch) -> Parameters:
-        return self._programs.initial_parameters(seed, batch)
-
-    def initial_state(self, seed: int, batch: Batch, start: Callable[[Parameters], Parameters] = dict) -> State:
-        """Random parameters, of which `start` may replace some, and a fresh optimiser."""
-        return self._programs.initial_state(self.place(start(self.initial_parameters(seed, batch))))
-
-    def abstract_state(self, batch: Batch) -> State:
-        return self._programs.abstract_state(batch)
-
-    def place(self, tree: Any) -> Any:
-        return self._programs.place(tree)
-
-    def step(self, state: State, batch: Batch, clock: Clock) -> tuple[State, Ratios]:
-        """Returns at once, and uses up `state`."""
-        return self._programs.step(state, self._own(batch), clock)
-
-    def evaluate(self, parameters: Parameters, batch: Batch, clock: Clock) -> tuple[Ratios, Any]:
-        """Metrics and predictions of the whole batch."""
-        return self._programs.evaluate(parameters, self._own(batch), clock)
-
-    def describe(self) -> dict[str, Any]:
-        return {
-            "devices": [device.device_kind for device in self.devices],
-            "hosts": jax.process_count(),
-            "precision": self.kernels.dtype,
-            "fsdp": self.layout.fsdp,
-            "micro_batch": self.layout.micro_batch,
-        }
-
-    @contextmanager
-    def explaining_memory(self) -> Iterator[None]:
-        """Turns a device that has run out of memory into the settings which would help."""
-        try:
-            yield
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            if not re.search("out of memory", str(error), re.IGNORECASE):
-                raise
-            # A TPU fails while compiling, which may be before the layout is known.
-            layout = vars(self).get("layout") or self._widest
-            cures = {
-                f"micro_batch={_largest_divisor(layout.micro_batch, layout.micro_batch // 2)}": layout.micro_batch > 1,
-                "remat=true": not self.kernels.remat,
-                f"fsdp={len(self.devices)}": layout.fsdp < len(self.devices),
-            }
-            settings = " or ".join(cure for cure, helps in cures.items() if helps)
-            cure = f"Run again with {settings}, which changes only rounding" if settings else "Use more devices"
-            raise UserError(f"A device ran out of memory. {cure}, or choose a shorter length.") from error
-
-    @cached_property
-    def _programs(self) -> Programs:
-        return self.layout.programs
-
-    def _own(self, batch: Batch) -> Batch:
-        whole = len(self.rows) < self._batch == len(batch["tokens"])
-        return {name: array[self.rows] for name, array in batch.items()} if whole else batch

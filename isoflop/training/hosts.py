@@ -62,6 +62,11 @@ def is_first() -> bool:
     return jax.process_index() == 0
 
 
+def padded_rows(batch: int) -> int:
+    """Several hosts train on all their devices, so a small fine-tuning batch is filled with rows that do not count."""
+    return batch + -batch % jax.device_count() if jax.process_count() > 1 else batch
+
+
 def anyone(*flags: bool) -> list[bool]:
     """For each flag, whether any process has it set. Every process must call this, and it waits for them all."""
     if jax.process_count() == 1:

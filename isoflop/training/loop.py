@@ -21,10 +21,11 @@ from isoflop.runs.provenance import code_provenance, device_hours, legs
 from isoflop.training import hosts
 from isoflop.training.checkpoints import Checkpoints
 from isoflop.training.claims import on_first
-from isoflop.training.devices import Execution, Trainer
+from isoflop.training.devices import Execution
 from isoflop.training.optimizers import OptimizerConfig
 from isoflop.training.progress import progress
 from isoflop.training.step import Clock, Ratios, State
+from isoflop.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 

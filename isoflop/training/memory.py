@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import jax
 from jaxlib.xla_client import make_cpu_client
 
-from isoflop.training.devices import Execution, Trainer, choose_devices, set_up
+from isoflop.training.devices import Execution, choose_devices, set_up
 from isoflop.training.flops import placeholder_tokens
 from isoflop.training.layout import peak_bytes
 from isoflop.training.recipes import PretrainConfig
+from isoflop.training.trainer import Trainer
 
 
 @dataclass(frozen=True)

@@ -23,12 +23,13 @@ from isoflop.runs.folder import RunFolder
 from isoflop.runs.provenance import definitions
 from isoflop.settings import to_record
 from isoflop.training.claims import claimed
-from isoflop.training.devices import Execution, Trainer
+from isoflop.training.devices import Execution
 from isoflop.training.flops import COUNTER_VERSION
 from isoflop.training.loading import carried_over, fingerprint, load, transfer
 from isoflop.training.loop import Job, Metrics, averages, train
 from isoflop.training.recipes import PretrainConfig, sources
 from isoflop.training.step import Clock
+from isoflop.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 

@@ -60,7 +60,7 @@ from isoflop.cli.main import main
 from isoflop.runs.folder import RunFolder
 from isoflop.studies.manifest import read_manifest
 from isoflop.files import as_path
-from isoflop.training.devices import Trainer
+from isoflop.training.trainer import Trainer
 
 local, arguments = sys.argv[1], ["run", *sys.argv[2:]]
 original = Trainer.step

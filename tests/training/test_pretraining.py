@@ -7,7 +7,7 @@ import pytest
 import isoflop
 from isoflop.errors import UserError
 from isoflop.runs.folder import RunFolder
-from isoflop.training.devices import Trainer
+from isoflop.training.trainer import Trainer
 
 SETTINGS = {"steps": 60, "log_every": 10, "validations": 3, "checkpoint_minutes": 0, "optimizer.kind": "muon"}
 

@@ -9,11 +9,12 @@ import pytest
 from isoflop.errors import UserError
 from isoflop.models.config import Kernels
 from isoflop.objectives.catalog import OBJECTIVES
-from isoflop.training.devices import Execution, Trainer
+from isoflop.training.devices import Execution
 from isoflop.training.flops import placeholder_tokens
 from isoflop.training.memory import plan_memory
 from isoflop.training.recipes import pretrain_config
 from isoflop.training.step import Clock, Learner
+from isoflop.training.trainer import Trainer
 
 MODELS = {"encoder": "modern-micro", "decoder": "llama-tiny", "encoder_decoder": "t5-tiny"}
 SMALL = {"model.layers": 2, "model.vocabulary_size": 256, "optimizer.kind": "adamw", "batch": 64, "length": 32}

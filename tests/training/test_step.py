@@ -12,11 +12,12 @@ from isoflop.errors import UserError
 from isoflop.models.config import ModelConfig
 from isoflop.objectives.mlm import MaskedLM
 from isoflop.objectives.rtd import ReplacedTokenDetection
-from isoflop.training.devices import Execution, Trainer
+from isoflop.training.devices import Execution
 from isoflop.training.flops import placeholder_tokens
 from isoflop.training.loop import averages
 from isoflop.training.optimizers import OptimizerConfig
 from isoflop.training.step import Clock
+from isoflop.training.trainer import Trainer
 
 MODEL = ModelConfig(vocabulary_size=150, max_length=32, layers=1, width=16, feed_forward_width=24, heads=2)
 RTD = ReplacedTokenDetection(generator_width=0.5, mask_rate=0.3)
