@@ -1,8 +1,11 @@
 """A table's cells as the inputs and labels of one kind of task, and which kind that is."""
 
+import ast
+import json
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 
 from isoflop.errors import UserError
 from isoflop.tasks import names
@@ -14,6 +17,9 @@ from isoflop.tasks.task import Kind
 
 MANY = 20  # more different labels than this, most of them unique, are not classes
 VERDICTS = {"true", "false", "yes", "no", "maybe", "0", "1"}
+# A list in a CSV cell, as pandas or JSON writes it, or NumPy, which leaves out the commas.
+ITEM = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"|-?(?:0|[1-9]\d*+)""")
+PRINTED_LIST = re.compile(rf"\[\s*+(?:(?:{ITEM.pattern})(?:[\s,]++|(?=\])))*+\]")
 
 
 def infer_kind(table: Table, texts: Sequence[int], label: int) -> tuple[Kind, str]:
@@ -22,6 +28,10 @@ def infer_kind(table: Table, texts: Sequence[int], label: int) -> tuple[Kind, st
     has_passage = name in ("answer", "answers") and (inputs in names.QUESTIONS or _has_offsets(first[label]))
     if has_passage and not {fold(str(cell)) for cell in table.cells(label)} <= VERDICTS:
         return "question_answering", "each question has a passage"
+    if name in names.TAGS and isinstance(first[label], str):
+        lengths = [list(map(len, _lists(table, column))) for column in (texts[0], label)]
+        if sum(words == tags > 1 for words, tags in zip(*lengths, strict=True)) > len(table.rows) / 2:
+            return "tagging", "each word has a label"
     if isinstance(first[label], list):
         if name in names.TAGS or (isinstance(first[texts[0]], list) and name in (*names.CLASSES, "tag")):
             return "tagging", "each word has a label"
@@ -48,7 +58,7 @@ def infer_kind(table: Table, texts: Sequence[int], label: int) -> tuple[Kind, st
 
 def input_texts(table: Table, texts: Sequence[int], kind: Kind) -> list[tuple[str, ...]]:
     if kind == "tagging":
-        return [tuple(_items(table, cell, row)) for row, cell in enumerate(table.cells(texts[0]))]
+        return list(map(tuple, _lists(table, texts[0])))
     shared: dict[str, str] = {}  # a passage is kept once, however many questions it has
     columns = [table.texts(column) for column in texts]
     if kind == "question_answering":
@@ -66,7 +76,7 @@ def read_rows(table: Table, texts: Sequence[int], label: int, kind: Kind, extrac
         starts = table.cells(table.keys.index("answerstart")) if "answerstart" in table.keys else [None] * len(cells)
         labels = [answers(cell, asked[1], start) for cell, asked, start in zip(cells, inputs, starts, strict=True)]
     elif kind == "tagging":
-        labels = [_items(table, cell, row) for row, cell in enumerate(cells)]
+        labels = _lists(table, label)
     elif kind == "text_to_text":
         lists = (cell if isinstance(cell, list) else [cell] for cell in cells)
         labels = [[text for item in items if (text := table.text(item, row))] for row, items in enumerate(lists)]
@@ -105,6 +115,22 @@ def _single_labels(table: Table, column: int) -> list[str]:
     return table.texts(column)
 
 
-def _items(table: Table, cell: object, row: int) -> list[str]:
-    """Words or tags: a list, or a text with spaces between them."""
-    return [table.text(item, row) for item in cell] if isinstance(cell, list) else table.text(cell, row).split()
+def _lists(table: Table, column: int) -> list[list[str]]:
+    """Each row's words or tags: a list, a printed list, or a text with spaces between them."""
+    cells = table.cells(column)
+    if sum(isinstance(cell, str) and bool(PRINTED_LIST.fullmatch(cell)) for cell in cells) > len(cells) / 2:
+        cells = [_printed_list(table, cell, row) for row, cell in enumerate(cells)]
+    return [
+        [table.text(item, row) for item in cell] if isinstance(cell, list) else table.text(cell, row).split()
+        for row, cell in enumerate(cells)
+    ]
+
+
+def _printed_list(table: Table, cell: object, row: int) -> list:
+    text = table.text(cell, row) or "[]"
+    if PRINTED_LIST.fullmatch(text):
+        with suppress(ValueError):
+            return json.loads(text)
+        with suppress(SyntaxError, ValueError):
+            return list(map(ast.literal_eval, ITEM.findall(text)))
+    raise UserError(f"{table.place(row)}: {text[:40]} is not a whole list, as the other rows' are. Correct it.")

@@ -76,6 +76,8 @@ def read_delimited(
                 f"{path}, line {line}: the row has {len(cells)} columns, not {len(header)}. "
                 f"Put a text that holds {separator!r} in quotes{'' if quoted else ' and give --quotes csv'}, "
                 "or give --separator if that is not the file's."
+                + " If a title stands above the header, name the text's column with --text."
+                * (evidence < SURE)
             )
         if len(cells) < len(header):  # spreadsheets leave out empty cells at the end
             cells += [""] * (len(header) - len(cells))

@@ -16,8 +16,9 @@ from isoflop.tasks.folders import TABLES
 from isoflop.tasks.glue import GLUE, glue_name
 from isoflop.tasks.labels import match_labels
 from isoflop.tasks.lines import each_line, read_text, suffix
+from isoflop.tasks.names import KNOWN
 from isoflop.tasks.predictions import Inputs, prediction_file, write_predictions
-from isoflop.tasks.prompts import PLAIN, QUESTION, fill, translate
+from isoflop.tasks.prompts import PLAIN, QUESTION, fill, placeholders, translate
 from isoflop.tasks.reading import read_glue_table
 from isoflop.tasks.sources import name_of
 from isoflop.tasks.tables import Table, read_table
@@ -46,11 +47,15 @@ def read_inputs(
     texts = choose_texts(table, source, glue if table.header != ["text"] else None)
     columns = [table.header[index] for index in texts]
     inputs = input_texts(table, texts, kind)
-    if table.keys not in (["text"], ["words"]):
+    if table.separator and len(table.header) == 1 and not (source.text or table.keys[0] in {*KNOWN, "1"}):
+        logger.warning(f"{path}: {columns[0]!r} is taken for a header. If it is a text to predict, give --text 1.")
+    elif table.keys not in (["text"], ["words"]):
         logger.info(f"{path}: the text is the column {' and '.join(map(repr, columns))}; --text changes that")
     if empty := [row for row, asked in enumerate(inputs) if not any(asked)]:
         logger.warning(f"{table.place(empty[0])}: no text, so the prediction means nothing ({len(empty):,} such rows).")
     if kind == "text_to_text":
+        if table.header == ["text"] and len(named := placeholders(source.template)) == 1:
+            columns = named  # plain lines have no name of their own
         inputs = fill(source.template or [_template(source, glue, table, texts)], inputs, columns, glue)
     elif len(texts) > 2:
         raise UserError(f"--text takes one column or two, and got {len(texts)}.")
@@ -65,7 +70,9 @@ def _read(path: Path, source: TaskSource, glue: str | None) -> Table:
         return Table(path, ["words"], [[list(words)] for words in read_sentences(path, source.encoding, False).inputs])
     if suffix(path) not in TABLES and not (source.text or source.separator):
         content = read_text(path, source.encoding)
-        if find_header(content).evidence < SURE:
+        tabs = ["\t" in line.strip() for line in each_line(content) if not line.isspace()]
+        is_tabbed = sum(tabs) > len(tabs) / 2  # a table, whatever its columns are called
+        if not is_tabbed and find_header(content).evidence < SURE:
             return _read_lines(path, content)
     return read_glue_table(path, source, source.text) if glue else read_table([path], source, source.text)
 

@@ -74,7 +74,7 @@ def read_glue_table(path: Path, source: TaskSource, wanted: Sequence[str] = (), 
 
 def _read_conll(name: str, files: Files, source: TaskSource) -> Task:
     splits = {split: read_sentences(path, source.encoding) for split, (path, *_) in files.items()}
-    if source.kind not in (None, "tagging"):
+    if source.kind not in (None, "tagging", "text_to_text"):  # which a mixture asks for, and `as_text` refuses
         raise UserError(f"{name} is a tagging task, and cannot be {source.kind}. Leave out --kind.")
     sentences = splits["train"].inputs if "train" in splits else None
     if sentences and (len(sentences) == 1 or all(len(words) == 1 for words in sentences)):

@@ -83,7 +83,8 @@ def _read(source: TaskSource, for_training: bool) -> Iterator[tuple[str, Task]]:
         yield str(source), mix(_safe(source.name or ""), [(part, weight) for (_, part), weight in found])
     elif path.suffix.lower() == ".toml":
         require(replace(source, kind=None) == task(source.path), f"Write the options of {path}'s tasks in that file.")
-        yield from _read(_described(path), for_training)
+        described = _described(path)
+        yield from _read(replace(described, kind=described.kind or source.kind), for_training)
     elif source.path and not path.exists():
         for name in hub_names(path):
             yield f"glue/{name}", read_task(_safe(source.name or name), hub_files(name, for_training), source, name)

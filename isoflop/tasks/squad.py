@@ -36,9 +36,8 @@ def answers(cell: Any, passage: str, start: Any = None) -> list[tuple[int, str]]
         cell = [{"text": text, "answer_start": [*starts[index:], 0][0]} for index, text in enumerate(texts)]
     written = (item if isinstance(item, dict) else {"text": item, "answer_start": start} for item in _listed(cell))
     given = [(item.get("answer_start"), str(item["text"]).strip()) for item in written if item.get("text") is not None]
-    return [
-        (_locate(text, passage, int(str(near)) if str(near).isdigit() else 0), text) for near, text in given if text
-    ]
+    offsets = [(str(near).removesuffix(".0"), text) for near, text in given if text]  # pandas writes 12 as 12.0
+    return [(_locate(text, passage, int(near) if near.isdecimal() else 0), text) for near, text in offsets]
 
 
 def _listed(value: Any) -> list:

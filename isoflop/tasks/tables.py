@@ -115,13 +115,15 @@ def _read_json(path: Path, text: str) -> Table:
     lines: list[int] = []
 
     def records() -> Iterator[Any]:
-        for line, value in _json_values(path, text):
+        for line, value, is_alone in _json_values(path, text):
             if is_squad(value):
                 yield from questions(path, value)
             elif isinstance(value, list):
                 yield from value
             elif isinstance(value, dict) and isinstance(value.get("data"), list) and value.keys() <= WRAPPER:
                 yield from value["data"]
+            elif suffix(path) == ".json" and is_alone and (by_column := _columns(value)):
+                yield from by_column
             else:
                 lines.append(line)
                 yield value
@@ -130,17 +132,29 @@ def _read_json(path: Path, text: str) -> Table:
     return Table(path, table.header, table.rows, lines if len(lines) == len(table.rows) else ())
 
 
-def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
-    """One value, or one after another, however they are spread over lines."""
+def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any, bool]]:
+    """One value, or one after another, however they are spread over lines: its line, and whether it is the only one."""
     decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
     while (following := SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        line, start = line + text.count("\n", start, following), following
+        line, start, is_first = line + text.count("\n", start, following), following, not end
         try:
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             place = f"{path}, line {getattr(error, 'lineno', line)}"
             raise UserError(f"{place}: broken JSON ({getattr(error, 'msg', error)}). Correct it.") from error
-        yield line, value
+        yield line, value, is_first and bool(SPACE.fullmatch(text, end))
+
+
+def _columns(value: Any) -> list[dict]:
+    """The rows of a table that is stored by column: as lists, or as pandas does, by row number."""
+    columns = list(value.values()) if isinstance(value, dict) else []
+    if all(isinstance(column, dict) and all(map(str.isdigit, column)) for column in columns):
+        numbers = dict.fromkeys(number for column in columns for number in column)
+        return [{name: column.get(number) for name, column in value.items()} for number in numbers]
+    if not all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
+        return []
+    is_sentence = any(isinstance(word, str) for name in ("tokens", "words") for word in value.get(name, ()))
+    return [] if is_sentence else [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 def _from_records(path: Path, records: Iterable[Any]) -> Table:

@@ -14,9 +14,9 @@ from isoflop.tasks.task import Split, Task
 
 @pytest.fixture
 def read(tmp_path):
-    def read(name, text, kind="classification", **options):
+    def read(name, content, kind="classification", **options):
         (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(text, "utf-8")
+        (tmp_path / name).write_text(content, "utf-8")
         return read_inputs(tmp_path / name, kind, **options)
 
     return read
@@ -52,6 +52,15 @@ def test_prompts_for_plain_lines(read):
         ("translate English to German: Hi",)
     ]
     assert read("a.txt", "Hi\n", "text_to_text", template="summarize: {text}").inputs == [("summarize: Hi",)]
+    assert read("a.txt", "Hi\n", "text_to_text", template="Spam? {body}").inputs == [("Spam? Hi",)]
+
+
+def test_a_table_without_known_names_is_not_misread(read, caplog):
+    with pytest.raises(UserError, match="--text"):
+        read("a.txt", "good film\t1\nbad film\t0\n")
+    assert read("a.txt", "good film\t1\nbad film\t0\n", text="1").inputs == [("good film",), ("bad film",)]
+    assert read("a.csv", "Great film\nAwful\n").inputs == [("Awful",)] and "give --text 1" in caplog.text
+    assert read("a.csv", "Great film\nAwful\n", text="1").inputs == [("Great film",), ("Awful",)]
 
 
 def test_tables_keep_every_column_and_formulas_stay_text(read, tmp_path):

@@ -167,10 +167,15 @@ def test_a_mixture_from_python_flags_and_a_file(tmp_path, mail, captions):
     assert load_task(mixture([mail, task(captions, target="fr")])).hash != loaded.hash
 
 
+def test_a_file_that_describes_one_task_can_be_recast_as_text(tmp_path, mail):
+    write(tmp_path, one_toml='[[task]]\npath = "mail"')
+    assert load_task(task(tmp_path / "one.toml", kind="text_to_text")) == load_task(task(mail, kind="text_to_text"))
+
+
 def test_mistakes_in_mixtures(mail, toy):
     with pytest.raises(UserError, match="above 0"):
         mixture({mail: 0})
-    with pytest.raises(UserError, match="tagging task"):
+    with pytest.raises(UserError, match="tagging task, which has no form as text"):
         load_task(mixture([mail, toy / "tasks/tags"]))
 
 

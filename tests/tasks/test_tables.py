@@ -223,6 +223,33 @@ def test_tags_in_lists_and_in_a_tsv_of_words(read):
     assert read("New\tB-LOC\nYork\tI-LOC\n\nHi\tO\n", "a.tsv").dev["dev"].inputs == listed.dev["dev"].inputs
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [(["It", "'s", ","], [0, 12, 0]), (["Hi"], [0])],
+        [("['It' \"'s\"\n ',']", "[ 0 12  0]"), ("['Hi']", "[0]")],
+        [('["It","\\u0027s",","]', '["0","12","0"]'), ('["Hi"]', '["0"]')],
+        [("It 's ,", "0 12 0"), ("Hi", "0")],
+    ],
+)
+def test_lists_of_words_in_a_csv(read, rows):
+    loaded = read(table([rows[0], *rows], ("tokens", "ner_tags")))
+    assert (loaded.kind, loaded.labels) == ("tagging", ("0", "12"))
+    assert loaded.dev["dev"].take([1, 2]) == Split([("It", "'s", ","), ("Hi",)], [[0, 1, 0], [0]])
+
+
+def test_a_list_that_was_cut_short_is_refused(read):
+    with pytest.raises(UserError, match=r"line 4: .* not a whole list"):
+        read(table([(["a", "b"], [0, 1])] * 2 + [("['a' ... 'b']", "[0 ... 1]")], ("tokens", "ner_tags")))
+
+
+@pytest.mark.parametrize("column", [list, lambda cells: dict(enumerate(cells))])
+def test_json_that_is_stored_by_column(read, column):
+    columns = {name: column(record[name] for record in RECORDS) for name in ("text", "label")}
+    assert read(json.dumps(columns), "a.json").dev["dev"] == CLEAN
+    assert read('{"tokens": ["a", "b"], "tags": ["X", "Y"]}', "a.json").dev["dev"].inputs == [("a", "b")]
+
+
 def test_tasks_of_the_first_release_keep_their_hashes(toy):
     assert {loaded.name: loaded.hash[:12] for loaded in load_tasks([toy / "tasks"])} == {
         "stsb": "de7a2703d409",
