@@ -17,7 +17,7 @@ from isoflop.tasks.description import task as describe
 from isoflop.tasks.dev_scores import dev_scores, sampled, say_cut
 from isoflop.tasks.inputs import prediction_file, read_inputs, write_predictions
 from isoflop.tasks.kinds import KINDS, Inputs, Prediction, Predictor, ReadingConfig, kind_of
-from isoflop.tasks.prompts import PLAIN, fill, placeholders
+from isoflop.tasks.prompts import PLAIN, fill, is_default, placeholders
 from isoflop.tasks.sources import load_task
 from isoflop.tasks.task import Kind
 from isoflop.training.devices import Execution, split_execution
@@ -40,7 +40,8 @@ def evaluate(
         f"{loaded.name} needs {KINDS[loaded.kind].name}, and this model has {KINDS[predictor.kind].name}. "
         "Train it on the task with `isoflop finetune`, or give --kind if the task was misread.",
     )
-    has_own = source.template or source.target or loaded.glue or loaded.parts
+    were_for_another = (source.target or loaded.glue) and all(map(is_default, templates))
+    has_own = source.template or loaded.parts or str(source).lower().endswith(".toml") or were_for_another
     if templates and templates != loaded.templates and not has_own:
         loaded = load_task(replace(source, template=_announced(templates)), for_training=False)
     return dev_scores(predictor, sampled(loaded, config.max_dev_rows))
@@ -75,7 +76,8 @@ def predict_rows(
     require(out or not submission, "A submission is a file. Give --out, the folder to write it to.")
     predictor, config, templates = _open(model, overrides)
     require(not config.max_dev_rows, "predict answers every row. Leave out max_dev_rows.")
-    if templates and not options.keys() & {"template", "target", "glue"}:
+    has_own = options.keys() & {"template", "target"} or ("glue" in options and all(map(is_default, templates)))
+    if templates and not has_own:
         options = {**options, "template": _announced(templates)}
     if isinstance(rows, str | PathLike):
         file = read_inputs(rows, predictor.kind, **options)

@@ -68,6 +68,12 @@ def translate(source: str, target: str) -> str:
     return f"translate {language(source)} to {language(target)}: {{text}}"
 
 
+def is_default(template: str) -> bool:
+    """Whether it is what some task gets without `--template`, and so belongs to that task alone."""
+    known = {PLAIN, SUMMARIZE, QUESTION, *(layout.prompt for layout in GLUE.values())}
+    return template in known or bool(re.match(r"(translate \w+ to \w+|classify|score)( sentence1)?: \{text", template))
+
+
 def placeholders(templates: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(name for template in templates for name in PLACEHOLDER.findall(template) if name))
 

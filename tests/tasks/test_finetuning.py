@@ -102,6 +102,12 @@ def test_a_model_that_does_not_suit_the_task_is_refused(tuned, untrained, toy, t
         isoflop.predict(tuned("mood"), ["a film", None])
 
 
+def test_a_runs_own_template_goes_before_glues_prompt(untrained, toy, tmp_path):
+    task = isoflop.task(toy / "tasks/mood", template="{sentence} ends")
+    result = isoflop.finetune(untrained("llama-tiny"), task, tmp_path, SETTINGS | {"steps": 5, "answer_length": 4})
+    assert isoflop.evaluate(tmp_path, toy / "tasks/mood") == result["metrics"]
+
+
 def test_an_answer_is_found_in_whichever_window_holds_it(untrained, tmp_path):
     generator = random.Random(0)
 
