@@ -39,6 +39,7 @@ def register(commands: Commands) -> None:
     # With nargs="*", argparse would not find prompts that follow a flag.
     writing.add_argument("prompts", nargs="+", metavar="PROMPT", help="by default, standard input").required = False
     writing.add_argument("--file", help="prompts, one on each line")
+    writing.add_argument("--encoding", help="of that file, such as cp1251 or shift_jis")
     writing.add_argument("--whole", action="store_true", help="read the file or standard input as one prompt")
     writing.add_argument("--strategy", choices=[*STRATEGIES, "all"], help="all shows the four side by side")
     for name, purpose in FLAGS.items():
@@ -92,7 +93,7 @@ def _prompts(options: Namespace) -> list[str]:
     if options.file:
         from isoflop.tasks.lines import read_text
 
-        text = read_text(Path(options.file).expanduser())
+        text = read_text(Path(options.file).expanduser(), options.encoding)
     else:
         require(not sys.stdin.isatty(), "No prompt was given. Write one after the model, or use --file or a pipe.")
         try:

@@ -101,6 +101,10 @@ def _check_model(model: Model, decoding: Decoding) -> None:
         config.tied_output or "vocabulary_head" in model.parameters,
         "This model has no language-model head, so it cannot generate text. Use the model that it was tuned from.",
     )
+    require(
+        "decoder" in model.parameters["backbone"] or "encoder" not in model.parameters["backbone"],
+        "Fine-tuning left this model without its decoder, so it cannot generate text. Use `isoflop predict`.",
+    )
     most = config.vocabulary_size - len(model.tokenizer.ends)
     require((decoding.beams or BEAMS) <= most, f"This model's vocabulary fills only {most} beams. Use fewer.")
 

@@ -134,6 +134,12 @@ def test_mistakes(kind, text, settings, message, small):
         generate(small(kind), text, **settings)
 
 
+def test_a_t5_that_became_a_tagger_is_refused(small):
+    backbone = {name: part for name, part in small("t5").parameters["backbone"].items() if name != "decoder"}
+    with pytest.raises(UserError, match="without its decoder"):
+        generate(replace(small("t5"), parameters=small("t5").parameters | {"backbone": backbone}), "a")
+
+
 @pytest.fixture
 def command(small, monkeypatch, capsys):
     monkeypatch.setattr(isoflop, "load", lambda source: small("llama"), raising=False)
