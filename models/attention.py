@@ -76,5 +76,5 @@ class Attention(nn.Module):
 
     def _kept(self, name: str, batch: int) -> jax.Array:
         """[batch, slots, key heads, head width]"""
-        kept = self.get_variable("cache", name)
+        kept: Any = self.get_variable("cache", name)
         return jnp.moveaxis(kept.reshape(batch, -1, *kept.shape[-2:]), SLOT_AXES[name], 1)

@@ -49,7 +49,7 @@ class Stack(nn.Module):
             hidden = Dense(config, config.width, name="projection")(hidden).astype(jnp.float32)
         bias = None
         if config.positions == "relative":
-            bias = RelativeBias(config, self.causal, name="relative_bias")(length, cursor and cursor.distances)
+            bias = RelativeBias(config, self.causal, name="relative_bias")(length, cursor.distances if cursor else None)
         blocks = self._blocks(hidden, self._layout(0, mask, bias), memory)
         layouts = [self._layout(index, mask, bias, cursor) for index in range(config.global_every)] if cursor else []
 

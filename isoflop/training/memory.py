@@ -25,7 +25,7 @@ def plan_memory(config: PretrainConfig, execution: Execution) -> Memory:
     """Compiles the step without allocating it. More devices than there are here are simulated on the CPU."""
     set_up(execution.deterministic)
     simulated = (execution.devices or 0) > jax.device_count()
-    among = make_cpu_client(num_devices=execution.devices).devices() if simulated else None
+    among = make_cpu_client(num_devices=execution.devices).devices() if simulated else None  # type: ignore[attr-defined]
     devices = choose_devices(config.model, config.batch, execution, among)
     sizes = (placeholder_tokens(config.model), config.batch, config.length)
     layout = Trainer(config.model, config.objective, config.optimizer, *sizes, execution, devices).layout

@@ -86,7 +86,7 @@ def request(
     own = {key: value for key, value in overrides.items() if key not in others}
     start = opener(model)
     shape = start.config if start else model if isinstance(model, ModelConfig) else str(model)
-    recipe = start and replace(CONTINUED, objective=objective_defaults(start, objective))
+    recipe = replace(CONTINUED, objective=objective_defaults(start, objective)) if start else None
     return Request(
         pretrain_config(shape, objective, own, recipe, [*others, *elsewhere]),
         override(TokenizerConfig(), section(overrides, "tokenizer")),
