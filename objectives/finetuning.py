@@ -10,6 +10,7 @@ import numpy as np
 from isoflop.data.special_tokens import SpecialTokens
 from isoflop.models.config import Architecture, ModelConfig
 from isoflop.models.noise import Noise
+from isoflop.models.stack import Parameters
 from isoflop.models.task_heads import Inputs, is_mean_pooled, label_count, mean_pooled_logits, task_logits
 from isoflop.objectives.base import Batch, Objective, Output, Weights, cross_entropy
 from isoflop.pretrained import Model
@@ -73,14 +74,36 @@ class Classification(Supervised):
 
 @dataclass(frozen=True)
 class Similarity(Supervised):
-    """One number for a pair of texts."""
+    """One number for a pair of texts. The head learns (target - centre) / spread, and is scaled back at the end."""
+
+    centre: float = 0.0
+    spread: float = 1.0
+
+    @classmethod
+    def of(cls, targets: list[float], model: ModelConfig) -> "Similarity":
+        """Fine-tuning moves a head's output by a few units at most, so other ranges than STS-B's are standardised."""
+        values = np.array(targets)
+        if not len(values) or not np.ptp(values) or (np.abs(values).max() <= 5 and values.std() >= 0.1):
+            return cls()
+        centre = values.mean() * (model.architecture != "decoder")  # a decoder's head has no bias to hold it
+        return cls(centre=float(f"{centre:.6g}"), spread=float(f"{np.sqrt(np.square(values - centre).mean()):.6g}"))
+
+    def record(self, model: ModelConfig) -> dict[str, Any]:
+        scaled = (self.centre, self.spread) != (0, 1)
+        return super().record(model) | ({"centre": self.centre, "spread": self.spread} if scaled else {})
+
+    def finished_parameters(self, parameters: Parameters) -> Parameters:
+        output = parameters["classifier"]["output"]
+        scaled = {name: part * self.spread + self.centre * (name == "bias") for name, part in output.items()}
+        return {**parameters, "classifier": {"output": scaled}}
 
     def examples(self, length: int) -> Labelled:
         return Labelled(length, per_token=False, dtype=np.float32)
 
     def forward(self, model: ModelConfig, batch: Batch, noise: Noise | None) -> Output:
         values = self.logits(model, batch, noise)[:, 0]
-        return Output({"task": jnp.square(values - batch["targets"])}, predictions=values)
+        targets = (batch["targets"] - self.centre) / self.spread
+        return Output({"task": jnp.square(values - targets)}, predictions=values * self.spread + self.centre)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import numpy as np
 from isoflop.data.tokenizer import Tokenizer
 from isoflop.models.config import ModelConfig
 from isoflop.models.stack import Parameters
-from isoflop.objectives.finetuning import Supervised
+from isoflop.objectives.finetuning import Similarity, Supervised
 from isoflop.pretrained import Model
 from isoflop.runs.folder import RunFolder
 from isoflop.settings import keys, override, require, require_positive, require_share, to_record
@@ -179,8 +179,10 @@ class Finetuning:
             keep_weights=keep_weights,
         )
 
-    @property
+    @cached_property
     def _objective(self) -> Supervised:
+        if self.task.kind == "similarity":
+            return Similarity.of(self.task.train.targets, self.model)
         objective = KINDS[self.task.kind].objective
         return objective(labels=len(self.task.labels)) if self.task.labels else objective()
 
@@ -246,7 +248,8 @@ class Finetuning:
         return choose_shapes(self.model, sizes, largest, compilation * len(sizes) / work)
 
     def _score(self, parameters: Parameters) -> Metrics:
-        model = Model(self.model, gathered(parameters), self.tokenizer, self.task.labels)
+        finished = self._objective.finished_parameters(gathered(parameters))
+        model = Model(self.model, finished, self.tokenizer, self.task.labels)
         predictor = Predictor(model, self.task.kind, self._reading, replace(self.execution, precision="float32"))
         return dict(dev_scores(predictor, sampled(self.task, self.config.max_dev_rows), _said))
 

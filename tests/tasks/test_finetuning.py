@@ -108,6 +108,16 @@ def test_a_runs_own_template_goes_before_glues_prompt(untrained, toy, tmp_path):
     assert isoflop.evaluate(tmp_path, toy / "tasks/mood") == result["metrics"]
 
 
+@pytest.mark.parametrize("name", ["modern-micro", pytest.param("llama-tiny", marks=pytest.mark.slow)])
+def test_large_numbers_are_predicted_in_their_own_units(untrained, tmp_path, name):
+    prices = dict(zip(ADJECTIVES, [1000, 2000, 3000, 4000], strict=True))
+    rows = [{"text": f"{word} {noun}", "score": price} for word, price in prices.items() for noun in NOUNS]
+    file = write_rows(tmp_path / "prices.jsonl", rows)
+    isoflop.finetune(untrained(name), isoflop.task(train=file, dev=file, kind="similarity"), tmp_path / "run", SETTINGS)
+    found = isoflop.predict(tmp_path / "run", [f"{word} film" for word in prices])
+    assert [each["value"] for each in found] == pytest.approx(list(prices.values()), abs=400)
+
+
 def test_an_answer_is_found_in_whichever_window_holds_it(untrained, tmp_path):
     generator = random.Random(0)
 
