@@ -21,6 +21,7 @@ HALF_WRITTEN = re.compile(r"\.\w+\.json\.[0-9a-f]+")  # what a process killed in
 LOCK = ".lock"
 # A bucket cannot rename a folder, so one that is being uploaded holds this file.
 UPLOADING = ".uploading"
+PREPARING = ".preparing"
 
 
 def as_path(path: str | os.PathLike) -> Path:
@@ -173,21 +174,42 @@ def local_copy(folder: str | os.PathLike, key: str | None = None) -> Path:
 
 @contextmanager
 def undone_on_mistake(cache: Path) -> Iterator[None]:
-    """If the block finds a user's mistake, removes the folders that it made in `cache` and on the way there."""
+    """If the block finds a user's mistake, removes the folders that it made in `cache` and on the way there.
+
+    Nothing is removed if another process may need it. Each keeps a mark in `cache` meanwhile, and one that
+    succeeds takes all the marks away, so a process that finds just its own has been alone.
+    """
     cache = as_path(cache)
-    before = set(cache.glob("*"))
+
+    def present(pattern: str) -> set[Path]:
+        with suppress(FileNotFoundError):  # another process may be removing the empty folder
+            return set(cache.glob(pattern))
+        return set()
+
+    before, own = present("*"), cache / f"{PREPARING}-{secrets.token_hex(4)}"
     absent = [] if is_remote(cache) else [folder for folder in (cache, *cache.parents) if not folder.exists()]
+    with suppress(OSError):  # a finished run may be read-only
+        for folder in absent[:1]:
+            folder.mkdir(parents=True, exist_ok=True)
+        own.write_bytes(b"")
+    marks, emptied = {own}, absent[:1]
     try:
         yield
+        marks = present(f"{PREPARING}-*")
     except Busy:  # the other process is using them
         raise
     except UserError:
-        for folder in set(cache.glob("[!.]*")) - before:
-            remove(folder)
-        for folder in absent:
-            with suppress(OSError):
-                folder.rmdir()
+        if present(f"{PREPARING}-*") == {own}:
+            for folder in present("[!.]*") - before:
+                remove(folder)
+        emptied = absent
         raise
+    finally:
+        with suppress(OSError):
+            for mark in marks:
+                remove(mark)
+            for folder in emptied:
+                folder.rmdir()
 
 
 def try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool | None:

@@ -5,6 +5,7 @@ import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
@@ -130,6 +131,19 @@ def test_a_refused_launch_leaves_the_data_of_the_one_that_runs(tmp_path):
         (tmp_path / "store").mkdir()
         raise Busy
     assert (tmp_path / "store").exists()
+
+
+@pytest.mark.parametrize("other", ["none", "has ended", "goes on"])
+def test_a_mistake_is_undone_unless_another_launch_shares_the_data(tmp_path, other):
+    cache = tmp_path / "out" / "data"
+    with ExitStack() as healthy, pytest.raises(UserError), undone_on_mistake(cache):
+        if other != "none":
+            healthy.enter_context(undone_on_mistake(cache))
+        (cache / "store").mkdir()
+        if other == "has ended":
+            healthy.close()
+        raise UserError
+    assert [path.name for path in tmp_path.rglob("*")] == ([] if other == "none" else ["out", "data", "store"])
 
 
 def test_a_failed_write_leaves_the_old_record(tmp_path, monkeypatch):
