@@ -18,7 +18,7 @@ from isoflop.data.tokenizer_chat import render_chat
 from isoflop.data.tokenizer_families import sentinel, set_template
 from isoflop.data.tokenizer_files import PATTERNS, ROLES, from_description, read_tokenizer
 from isoflop.errors import UserError
-from isoflop.files import digest
+from isoflop.files import as_path, digest, is_remote
 
 SUBFOLDER = "tokenizer"  # where a token store and a run keep theirs
 # For one text and for two. The end token is all that these architectures see between documents in pre-training.
@@ -286,6 +286,8 @@ class Tokenizer:
 
 def load_tokenizer(source: str | Path) -> Tokenizer:
     """From a folder (of a tokenizer, model, token store or run), a vocabulary file, or a Hub name `org/name`."""
+    if is_remote(source) and (as_path(source) / SUBFOLDER).is_dir():  # so that no array or checkpoint is copied
+        source = as_path(source) / SUBFOLDER
     path = Path(source).expanduser()
     if not path.is_file():
         path = locate(source, PATTERNS)

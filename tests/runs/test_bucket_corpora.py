@@ -38,6 +38,8 @@ for name in (UPLOADING, "train.tokens.bin"):  # as a killed upload leaves them
 copy = prepare([scratch], local.tokenizer, "gs://bucket/store")
 assert copy.hash == local.hash and copy.folder.is_relative_to(user_cache())
 assert load_tokenizer("gs://bucket/store/tokenizer").hash == local.tokenizer.hash
+assert load_tokenizer("gs://bucket/store").hash == local.tokenizer.hash
+assert not list(user_cache().glob("downloads/*/*.bin"))
 assert made(["gs://bucket/store:2", "gs://bucket/texts/b.txt:1"], scratch.parent / "data").tokens("train")
 with pytest.raises(UserError, match="another corpus"):
     prepare([scratch / "b.txt"], local.tokenizer, store)
