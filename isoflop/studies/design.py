@@ -96,6 +96,8 @@ def design(
 
     settings |= {"model": own["model"], "corpus": own["corpus"]}
     found = tuple(variants(arms, settings, sweep, _tunable(tune, keys_of(sweep), bool(own["tasks"]))))
+    if not own["tasks"]:  # a control then has no run by which to choose
+        found = tuple(_untuned(variant) if variant.arm == CONTROL else variant for variant in found)
     corpus = None if "corpus" in keys_of(sweep) else own["corpus"]
     asked = Design(name, found, corpus, own["tasks"], budgets, seeds, finetune_seeds, tune_at)
     for seed in seeds:
@@ -110,6 +112,10 @@ def _distinct(key: str, value: Any, kind: type) -> tuple:
     require(values, f"The study has no {key}. Give some, as in {key}={'1e13,4e13' if kind is float else '0,1,2'}.")
     require(len(set(values)) == len(values), f"{key} holds a value twice. Give each once.")
     return tuple(sorted(values))
+
+
+def _untuned(variant: Variant) -> Variant:
+    return replace(variant, setups=(replace(variant.setups[0], tuned={}),))
 
 
 def _tunable(tune: list[Point], swept: Sequence[str], has_tasks: bool) -> list[Point]:

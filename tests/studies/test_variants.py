@@ -65,6 +65,11 @@ def test_every_arm_gets_the_same_search_and_the_control_its_fine_tuning_part(des
     ]  # fmt: skip
 
 
+def test_without_tasks_the_control_has_no_search(designed):
+    asked = designed("config.tasks, config.tune = [], {'model.dropout': [0, 0.1]}")
+    assert [slot.variant.arm for slot in jobs.trials(asked, jobs.cells(asked))] == ["mlm", "mlm"]
+
+
 def test_arms_with_the_same_settings_share_their_runs(designed):
     asked = designed("config.arms = {'a': arm('mlm'), 'b': arm('mlm', {'objective.mask_rate': 0.15})}")
     assert len(jobs.pretrainings(asked, jobs.cells(asked))) == 3
