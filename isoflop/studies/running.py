@@ -47,6 +47,10 @@ def run(
     """
     asked, (index, count) = design(study, overrides, corpus, tasks), shard or (0, 1)
     runner, slots = _Runner(asked, as_path(out)), jobs.shard_cells(asked, (index, count))
+    require(
+        not hosts.anyone(on_first(lambda: f"{index}/{count}") != f"{index}/{count}")[0],
+        "These processes train together, but were given different shards. To keep them apart, add distributed=false.",
+    )
     on_first(runner.prepare)
     if not slots:
         logger.warning(f"Shard {index}/{count} has nothing to do. Cells that one search tunes stay in one shard.")
