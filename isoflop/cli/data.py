@@ -7,6 +7,9 @@ import isoflop
 from isoflop.cli.parser import TEXTS, Commands
 from isoflop.cli.printing import Result, fields, table
 
+SOURCES = f"{TEXTS}; or hf://datasets/org/name"
+CORPUS = f"{SOURCES}; or a token store. PATH:WEIGHT for each makes a mixture"
+
 
 def register(commands: Commands) -> None:
     training = commands.add(tokenizer, "train a tokenizer", out=True)
@@ -16,7 +19,7 @@ def register(commands: Commands) -> None:
     preparing = commands.add(prepare, "tokenise a corpus into a token store", out=True)
     preparing.add_argument("--tokenizer", required=True, help="a folder or a Hub name")
     for each in (training, preparing):
-        each.add_argument("paths", nargs="+", metavar="PATH", help=TEXTS)
+        each.add_argument("paths", nargs="+", metavar="PATH", help=SOURCES)
     showing = commands.add(tokenize, "show a text's pieces; with several tokenizers, side by side")
     showing.add_argument("tokenizers", nargs="+", metavar="TOKENIZER", help="a folder or a Hub name")
     showing.add_argument("text")

@@ -3,7 +3,8 @@
 from argparse import Namespace
 
 import isoflop
-from isoflop.cli.parser import MODEL, OVERRIDE, SETTING_FLAGS, TEXTS, Commands
+from isoflop.cli.data import CORPUS
+from isoflop.cli.parser import MODEL, OVERRIDE, SETTING_FLAGS, Commands
 from isoflop.cli.printing import Result, fields
 
 
@@ -12,7 +13,7 @@ def register(commands: Commands) -> None:
     pricing = commands.add(flops, "price one run", *flags, overrides=OVERRIDE)
     purpose = "pre-train one model, from scratch or continued"
     training = commands.add(pretrain, purpose, *SETTING_FLAGS, out=True, overrides=OVERRIDE)
-    training.add_argument("--corpus", nargs="+", action="extend", required=True, metavar="PATH", help=TEXTS)
+    training.add_argument("--corpus", nargs="+", action="extend", required=True, metavar="PATH", help=CORPUS)
     for each in (pricing, training):
         each.add_argument("--model", required=True, help=f"a preset such as bert-base, or {MODEL}")
         each.add_argument("--objective", required=True, help="such as mlm, rtd, span_corruption or causal_lm")

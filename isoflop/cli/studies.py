@@ -5,7 +5,8 @@ from dataclasses import asdict
 from typing import Any
 
 import isoflop
-from isoflop.cli.parser import OVERRIDE, TEXTS, Commands
+from isoflop.cli.data import CORPUS
+from isoflop.cli.parser import OVERRIDE, Commands
 from isoflop.cli.printing import Result
 from isoflop.studies.status import status_table
 
@@ -17,7 +18,7 @@ def register(commands: Commands) -> None:
     planning.add_argument("--out", help="accepted as for run; nothing is written")
     for each in (running, planning):
         each.add_argument("study", help="a shipped study's name, or a .py file")
-        each.add_argument("--corpus", nargs="+", action="extend", metavar="PATH", help=f"{TEXTS}, or a token store")
+        each.add_argument("--corpus", nargs="+", action="extend", metavar="PATH", help=CORPUS)
         each.add_argument("--tasks", nargs="+", action="extend", metavar="PATH", help="task folders, or glue/NAME")
     _add_launcher_options(running)
     commands.add(status, "show each run's state and time left").add_argument("folder", help="a study's or a run's")

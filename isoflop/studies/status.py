@@ -23,6 +23,7 @@ from isoflop.studies.manifest import CONTROL, FILE_NAME, Cell, format_flops, rea
 # In order of precedence: a cell takes the first state that any of its runs has.
 STATE_STYLES = {"diverged": "red", "running": "cyan", "interrupted": "yellow", "pending": "dim", "finished": "green"}
 RECENT_ROWS = 10
+NAMES_SHOWN = 3  # of the runs with one warning
 # Every run starts at the word-frequency level, so none is flagged before this step or its own half.
 SETTLING_STEPS = 10_000
 STUCK_RECALL, UNLEARNT_SHARE = 0.001, 0.95
@@ -196,6 +197,7 @@ def status_table(statuses: Iterable[RunStatus]) -> Table:
             finetunes + (f"\n[red]{run.finetunes_diverged} diverged[/]" if run.finetunes_diverged else ""),
             Text("" if run.seconds_left is None else str(timedelta(seconds=round(run.seconds_left)))),
         )
-    lines = [f"! {', '.join(names)}: {warning}" for warning, names in warned.items()]
+    subjects = (", ".join(names) if len(names) <= NAMES_SHOWN else f"{len(names)} runs" for names in warned.values())
+    lines = [f"! {subject}: {warning}" for subject, warning in zip(subjects, warned, strict=True)]
     table.caption, table.caption_justify = Text("\n".join(lines), style="yellow"), "left"
     return table

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations
 
 from isoflop.studies.manifest import CONTROL, format_flops
@@ -108,18 +109,19 @@ def _outcome(comparisons: Sequence[Comparison]) -> str:
     swept = any(group.swept for pair in comparisons for group in (pair.first, pair.second))
     if swept and len(comparisons) > 1 and comparisons[0].first.arm != comparisons[0].second.arm:
         return _tally(comparisons)
+    names = partial(_names, noun="sweep point" if swept else "arm")
     leads: dict[str, float] = defaultdict(float)
     for pair in comparisons:
         for name in (pair.first.name, pair.second.name):
             leads[name] += pair.lead(name)
     winners = [comparison.winner for comparison in comparisons if comparison.winner]
     if not winners:
-        return f"no difference was shown between {_names(leads)}"
+        return f"no difference was shown between {names(leads)}"
     leader = max(winners, key=leads.__getitem__)
     own = [pair for pair in comparisons if leader in (pair.first.name, pair.second.name)]
-    outcome = f"{_names([leader])} beats {_names(pair.rival(leader) for pair in own if pair.winner == leader)}"
+    outcome = f"{names([leader])} beats {names(pair.rival(leader) for pair in own if pair.winner == leader)}"
     if level := [pair.rival(leader) for pair in own if pair.winner is None]:
-        outcome += f", but no difference was shown between it and {_names(level, 'or')}"
+        outcome += f", but no difference was shown between it and {names(level, 'or')}"
     return outcome
 
 
@@ -167,9 +169,9 @@ def _caveat(results: Results) -> str:
     return f"; {listing(parts)}" if parts else ""
 
 
-def _names(arms: Iterable[str], conjunction: str = "and") -> str:
+def _names(arms: Iterable[str], conjunction: str = "and", noun: str = "arm") -> str:
     names = ["the control" if arm == CONTROL else arm for arm in arms]
-    return listing(names, conjunction) if len(names) <= 3 else plural(len(names), "arm")  # the table names them
+    return listing(names, conjunction) if len(names) <= 3 else plural(len(names), noun)  # the table names them
 
 
 def listing(items: Iterable[str], conjunction: str = "and") -> str:
