@@ -16,7 +16,7 @@ from isoflop.errors import UserError, explaining_a_full_disk
 from isoflop.runs import signals
 
 DIVERGED, MISTAKE, INTERRUPTED, TERMINATED = 1, 2, 130, 143
-FAREWELL = "isoflop: interrupted. The same command goes on from the last checkpoint."
+FAREWELL = "isoflop: interrupted. Training goes on from its last checkpoint if the command is run again."
 
 
 class _Lines(logging.Handler):

@@ -127,7 +127,8 @@ class _Runner:
             inputs.corpus(setup)
         asked.check_tasks([task.name for task in inputs.tasks])
         for task, setup in product(inputs.tasks, asked.setups):
-            choose_devices(setup.request.config.model, setup.finetune_config(task).batch, setup.request.execution)
+            rows = hosts.padded_rows(setup.finetune_config(task).batch)
+            choose_devices(setup.request.config.model, rows, setup.request.execution)
         inputs.budgets.check()
         for variant in asked.trained:
             for setup in variant.setups:

@@ -11,6 +11,7 @@ import numpy as np
 from jax.experimental.multihost_utils import broadcast_one_to_all
 
 from isoflop.errors import Busy, UserError, explaining_a_full_disk
+from isoflop.files import digest
 from isoflop.runs.folder import Record, RunFolder
 from isoflop.settings import require
 from isoflop.training import hosts
@@ -21,6 +22,9 @@ VISIBLE_SECONDS = 70  # a network disk may remember for a minute that a file was
 @contextmanager
 def claimed(run: RunFolder, record: Mapping[str, Any]) -> Iterator[Record | None]:
     """Yields the run's result, or None if it has still to be trained. Every host enters, and the first one claims."""
+    own = digest(record)
+    [differ] = hosts.anyone(on_first(lambda: own) != own)
+    require(not differ, "The hosts differ in their settings or data. Give all of them the same.")
     with ExitStack() as stack:
 
         def claim() -> Record | None:

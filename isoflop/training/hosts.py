@@ -48,9 +48,11 @@ def join(distributed: bool | None, hosts: int | None, host: int | None, coordina
     )
 
 
-def _own_gpus() -> list[int]:
+def _own_gpus() -> list[int] | None:
     """This Slurm task's share of the GPUs that it sees. JAX by itself would take one."""
-    visible = len(os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:
+        return None
+    visible = len(os.environ["CUDA_VISIBLE_DEVICES"].split(","))
     tasks = int(re.split(r"\D", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "1"))[0])
     if visible < tasks or "SLURM_GPUS_PER_TASK" in os.environ:  # Slurm has shared them out already
         return list(range(visible))

@@ -215,6 +215,10 @@ class _Log:
         self.seconds, self._first_loss = last.get("seconds", 0.0), first.get("loss")
         self._clock = time.monotonic() - notes.get("elapsed", 0.0)
 
+    def _append(self, row: Record) -> None:
+        self.run.lease.confirm()
+        self.run.log.append(row)
+
     def notes(self) -> Record:
         """The open row, which a checkpoint between two rows must keep."""
         pending = [_sums(self.pending)] if self.pending else []
@@ -247,9 +251,7 @@ class _Log:
             "tokens_per_second": (spent["tokens"] - before["tokens"]) / elapsed,
             "seconds": self.seconds,
         }
-        if hosts.is_first():
-            self.run.lease.confirm()
-            self.run.log.append(row)
+        on_first(lambda: self._append(row))  # so that every host learns of a lost lease or a full disk
         for send in self.watchers:
             send(row)
         loss = metrics["loss"] or 0.0

@@ -1,5 +1,6 @@
 """Two processes with two devices each, joined on loopback, against one device."""
 
+import csv
 import json
 import os
 import socket
@@ -21,10 +22,18 @@ MODELS = {"mlm": "modern-micro", "rtd": "modern-micro", "span_corruption": "t5-t
 # With a large epsilon, Adam's update follows the gradient's size, and does not magnify its rounding.
 SETTINGS = {"steps": 6, "validations": 1, "validation_batches": 1, "optimizer.epsilon": 0.1, "unroll": False}
 SETTINGS |= {"optimizer.learning_rate": 0.05, "log_every": 2}
+STUDY = """
+from isoflop import arm, study
+
+def get_config():
+    config = study(model="modern-micro")
+    config.arms = {"mlm": arm("mlm")}
+    return config
+"""
 HOST = """
 import json, sys, isoflop
 for arguments in json.loads(sys.argv[1]):
-    isoflop.pretrain(*arguments)
+    (isoflop.run if arguments[0].endswith(".py") else isoflop.pretrain)(*arguments)
 """
 
 
@@ -98,6 +107,24 @@ def test_a_relaunch_after_one_host_died_gives_the_same_result(call, tmp_path):
     assert RunFolder(tmp_path / "killed").provenance()["legs"][-1]["step"] > 0
     assert losses(tmp_path / "killed") == losses(tmp_path / "whole")
     np.testing.assert_array_equal(weights(tmp_path / "killed"), weights(tmp_path / "whole"))
+
+
+@pytest.mark.slow
+def test_a_whole_study_on_two_hosts_scores_as_on_one_device(call, toy, tmp_path):
+    (tmp_path / "study.py").write_text(STUDY)
+    _, _, store, _, settings = call("mlm", tmp_path)
+    settings |= {"seeds": [0], "finetune.batch": 6, "finetune.steps": 20, "finetune.length": 16}  # 6 rows on 4 devices
+
+    def study(name, **more):
+        return str(tmp_path / "study.py"), str(tmp_path / name), settings | more, [store], [str(toy / "tasks/STS-B")]
+
+    def scores(name):
+        with (tmp_path / name / "report/results.csv").open() as file:
+            return {(row["arm"], row["metric"]): float(row["value"]) for row in csv.DictReader(file)}
+
+    run_on_two_hosts([study("pod", fsdp=4)])
+    isoflop.run(*study("alone", devices=1))
+    assert len(scores("pod")) == 4 and scores("pod") == pytest.approx(scores("alone"), abs=0.01)
 
 
 @pytest.mark.parametrize("given", [(2, None, None), (2, 2, "127.0.0.1:1"), (None, None, "127.0.0.1:1")])
