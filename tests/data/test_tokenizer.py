@@ -94,7 +94,7 @@ def test_folder_without_a_sound_tokenizer(name, tmp_path):
 
 
 def test_trained_tokenizer_serves_every_objective(trained, sentences):
-    tokenizer, _, folder = trained
+    tokenizer, kind, folder = trained
     special = tokenizer.special
     assert tokenizer.size == special.vocabulary_size == 300
     assert tokenizer.pieces([special.pad, special.start, special.end, special.mask]) == [PIECES[0], *PIECES[2:5]]
@@ -107,7 +107,9 @@ def test_trained_tokenizer_serves_every_objective(trained, sentences):
     pieces = tokenizer.encode_words([words])[0]
     assert tokenizer.decode(ids) == " ".join(words)
     assert [token for word in pieces for token in word] == ids
-    assert tokenizer.word_starts[ids].tolist() == [place == 0 for word in pieces for place in range(len(word))]
+    starts = [place == 0 for word in pieces for place in range(len(word))]
+    starts[0] = kind != "bytes"  # which knows a word's start by the space before it
+    assert tokenizer.word_starts[ids].tolist() == starts
 
 
 def test_another_process_trains_the_same_tokenizer(trained, corpus, tmp_path):
@@ -122,8 +124,9 @@ def test_another_process_trains_the_same_tokenizer(trained, corpus, tmp_path):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_lower_casing_keeps_accents(kind, write_corpus, tmp_path):
-    tokenizer = train_tokenizer([write_corpus(["Größe ışık がぎ"] * 3)], kind, 100, tmp_path, lowercase=True)
-    assert tokenizer.decode(tokenizer.encode(["GRO\u0308ßE ışık がぎ"])[0]) == "größe ışık がぎ"
+    tokenizer = train_tokenizer([write_corpus(["Größe ışık がぎ"] * 3)], kind, 300, tmp_path, lowercase=True)
+    umlaut = "o\u0308" if kind == "bytes" else "ö"  # bytes are not normalised
+    assert tokenizer.decode(tokenizer.encode(["GRO\u0308ßE ışık がぎ"])[0]) == f"gr{umlaut}ße ışık がぎ"
 
 
 def test_sample_is_bounded_and_spread(write_corpus):
