@@ -86,9 +86,8 @@ def test_two_hosts_match_one_device(call, tmp_path):
     for objective, fsdp in cases:
         expected = isoflop.pretrain(*call(objective, tmp_path / objective, devices=1))
         run = RunFolder(tmp_path / f"{objective}{fsdp}")
-        print(objective, fsdp, abs(weights(run.path) - weights(tmp_path / objective)).max())
         assert (len(run.provenance()["devices"]), run.provenance()["fsdp"]) == (4, fsdp)
-        assert run.result()["metrics"] == pytest.approx(expected["metrics"], rel=1e-4)
+        assert run.result()["metrics"] == pytest.approx(expected["metrics"], abs=1e-4)
         np.testing.assert_allclose(losses(run.path), losses(tmp_path / objective), rtol=1e-5)
         np.testing.assert_allclose(weights(run.path), weights(tmp_path / objective), atol=1e-5)
 

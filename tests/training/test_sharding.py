@@ -65,7 +65,6 @@ def test_a_large_model_compiles_for_64_devices(model, objective):
     config = pretrain_config(model, objective, {"batch": 64, "length": 512, "optimizer.kind": "adamw"})
     memory = plan_memory(config, Execution(devices=64, fsdp=64, remat=True))
     whole = 3 * 4 * config.price.trained_parameters  # weights and two moments, in float32
-    print(model, memory, whole / memory.state_bytes)
     assert memory.state_bytes == pytest.approx(whole / 64, rel=0.01)
     assert memory.bytes < whole / 5  # no device ever gathers all the weights
     assert sum(array.nbytes for array in jax.live_arrays()) < 1e9
