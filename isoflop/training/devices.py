@@ -18,7 +18,6 @@ from isoflop.runs.dashboards import require_installed
 from isoflop.settings import keys, override, require, require_positive
 from isoflop.training.hosts import join
 
-# On a CPU, a narrow model runs one device per core. A wide one's products fill every core anyway.
 NARROW_WIDTH = 384
 # Past these sizes a CPU loops over the layers, so that compiling takes no longer for a deeper model.
 UNROLLED_LAYERS, UNROLLED_WIDTH = 32, 1024
@@ -107,7 +106,7 @@ def choose_devices(
     )
     count = execution.devices or len(devices)
     if cores and alone and devices[0].platform == "cpu" and not (execution.devices or execution.fsdp):
-        count = largest_divisor(batch, cores) if model.width <= NARROW_WIDTH else 1
+        count = largest_divisor(batch, cores) if is_light(model) else 1
     require(
         batch % count == 0,
         f"A batch of {batch} does not divide over {count} devices. Use a multiple of {count}, or set devices=N.",
@@ -122,6 +121,15 @@ def choose_devices(
         f"fsdp={execution.fsdp} does not divide the {count} devices. Choose a divisor.",
     )
     return tuple(devices[:count])
+
+
+def is_light(model: ModelConfig) -> bool:
+    """Whether a CPU gains from one device per core, and from small passes. Each costs a sweep over the weights.
+
+    A wide model's products fill every core anyway, and one that is mostly word table does little else than sweep.
+    """
+    blocks = 12 * model.layers * model.width**2
+    return model.width <= NARROW_WIDTH and model.vocabulary_size * model.table_width <= 2 * blocks
 
 
 def choose_kernels(model: ModelConfig, device: jax.Device, execution: Execution) -> Kernels:

@@ -15,16 +15,14 @@ from isoflop.errors import UserError
 from isoflop.models.config import ModelConfig
 from isoflop.models.stack import Parameters
 from isoflop.objectives.base import Batch, Objective
-from isoflop.training.devices import NARROW_WIDTH, Execution, choose_devices, choose_kernels, largest_divisor
+from isoflop.training.devices import Execution, choose_devices, choose_kernels, is_light, largest_divisor
 from isoflop.training.layout import Layout, fitted
 from isoflop.training.optimizers import OptimizerConfig, Schedule
 from isoflop.training.programs import Programs
 from isoflop.training.step import Clock, Learner, Ratios, State
 
-# On a CPU, a narrow model runs in passes whose activations (tokens x width) stay in the cache.
-NARROW_PASS_SIZE = 2**17
-# A wide one's every further pass would cost a sweep over its weights.
-WIDE_PASS_TOKENS = 2048
+# On a CPU, a light model runs in passes whose activations (tokens x width) stay in the cache.
+LIGHT_PASS_SIZE, HEAVY_PASS_TOKENS = 2**17, 2048
 
 
 class Trainer:
@@ -51,19 +49,18 @@ class Trainer:
     @cached_property
     def layout(self) -> Layout:
         # The limit is JAX's share of the device, which is the same on every host. A CPU states none.
-        execution, layout = self._execution, self._widest
+        execution, layout = self._execution, self._widest(self._length)
         stated = next(device for device in self.devices if device.process_index == jax.process_index()).memory_stats()
         limit = execution.memory * 1e9 if execution.memory else (stated or {}).get("bytes_limit")
         return fitted(layout, limit, execution.fsdp is None, execution.micro_batch is None) if limit else layout
 
-    @property
-    def _widest(self) -> Layout:
+    def _widest(self, length: int) -> Layout:
         """The layout if memory is no object."""
         execution, model, rows = self._execution, self.learner.model, self._batch // len(self.devices)
         largest = execution.micro_batch or rows
         if not execution.micro_batch and self.kernels.backend == "cpu":
-            tokens = NARROW_PASS_SIZE // model.width if model.width <= NARROW_WIDTH else WIDE_PASS_TOKENS
-            largest = largest_divisor(rows, tokens // self._length)
+            tokens = LIGHT_PASS_SIZE // model.width if is_light(model) else HEAVY_PASS_TOKENS
+            largest = largest_divisor(rows, tokens // length)
         return Layout(self.learner, self.devices, self._batch, self._length, execution.fsdp or 1, min(largest, rows))
 
     @cached_property
@@ -85,7 +82,10 @@ class Trainer:
 
     def step(self, state: State, batch: Batch, clock: Clock) -> tuple[State, Ratios]:
         """Returns at once, and uses up `state`."""
-        return self._programs.step(state, self._own(batch), clock)
+        programs, length = self._programs, batch["tokens"].shape[1]
+        if length < self._length and self.kernels.backend == "cpu" and not self._execution.memory:
+            programs = self._widest(length).programs  # a short batch needs fewer passes
+        return programs.step(state, self._own(batch), clock)
 
     def evaluate(self, parameters: Parameters, batch: Batch, clock: Clock) -> tuple[Ratios, Any]:
         """Metrics and predictions of the whole batch."""
@@ -109,7 +109,7 @@ class Trainer:
             if not re.search("out of memory", str(error), re.IGNORECASE):
                 raise
             # A TPU fails while compiling, which may be before the layout is known.
-            layout = vars(self).get("layout") or self._widest
+            layout = vars(self).get("layout") or self._widest(self._length)
             cures = {
                 f"micro_batch={largest_divisor(layout.micro_batch, layout.micro_batch // 2)}": layout.micro_batch > 1,
                 "remat=true": not self.kernels.remat,
