@@ -17,6 +17,7 @@ from isoflop.tasks.encoding import Example
 # Rows are sorted by length within groups of this many batches: little padding, and still a new mix every epoch.
 BATCHES_PER_GROUP = 20
 MOST_SHAPES = 8
+COMMON_LENGTHS, RARE_SHARE = (16, 32, 48, 64, 128, 256), 0.08
 
 Shape = tuple[int, int]  # a row's tokens, and those of a written answer
 
@@ -128,6 +129,17 @@ def choose_shapes(model: ModelConfig, sizes: np.ndarray, largest: Shape, compila
         total, chosen = better, more
     shapes = sorted(candidates[chosen], key=lambda shape: float(row_flops(model, shape)))
     return [*((int(length), int(answer)) for length, answer in shapes), largest]
+
+
+def common_shapes(sizes: np.ndarray, largest: Shape) -> list[Shape]:
+    """Shapes for `sizes` [count, 2] from a fixed list, which other tasks meet too. Rare ones are left out."""
+    shapes, held = [], 0.0
+    for length in COMMON_LENGTHS:
+        share = np.mean(sizes[:, 0] <= length)
+        if length < largest[0] and share - held >= RARE_SHARE:
+            shapes.append((length, 0))
+            held = share
+    return [*shapes, largest]
 
 
 def enclosing(sizes: np.ndarray, model: ModelConfig) -> Shape:

@@ -22,6 +22,7 @@ from isoflop.tasks.batching import (
     Examples,
     Shape,
     choose_shapes,
+    common_shapes,
     compilation_flops,
     drawn,
     enclosing,
@@ -243,8 +244,9 @@ class Finetuning:
         sizes, largest = examples.typical_batches(self.config.batch), enclosing(examples.sizes, self.model)
         work = 3 * self.config.batch * self._steps  # in forward passes of one row
         compilation, whole = compilation_flops(self.model, training=True), (max(self._reading.length, largest[0]), 0)
-        if not largest[1] and work * row_flops(self.model, np.array(whole)) < 2 * compilation:
-            return [whole]  # small runs come in numbers, and all of them can share this one program
+        compilations = work * row_flops(self.model, np.array(whole)) / compilation
+        if not largest[1] and compilations < 10:  # small runs come in numbers, and can share their programs
+            return [whole] if compilations < 0.6 else common_shapes(sizes, whole)
         return choose_shapes(self.model, sizes, largest, compilation * len(sizes) / work)
 
     def _score(self, parameters: Parameters) -> Metrics:
