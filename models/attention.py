@@ -68,7 +68,8 @@ class Attention(nn.Module):
     def _keep(self, slot: Any, *entries: jax.Array) -> None:
         for (name, axis), new in zip(SLOT_AXES.items(), entries, strict=True):
             new = jnp.moveaxis(new, 1, axis).astype(self.config.kernels.dtype)
-            if (kept := self.get_variable("cache", name)) is not None:
+            kept: Any = self.get_variable("cache", name)
+            if kept is not None:
                 new = jax.lax.dynamic_update_slice_in_dim(
                     kept, new.reshape(kept.shape[:-2] + new.shape[-2:]), slot, axis
                 )

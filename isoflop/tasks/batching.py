@@ -135,7 +135,7 @@ def common_shapes(sizes: np.ndarray, largest: Shape) -> list[Shape]:
     """Shapes for `sizes` [count, 2] from a fixed list, which other tasks meet too. Rare ones are left out."""
     shapes, held = [], 0.0
     for length in COMMON_LENGTHS:
-        share = np.mean(sizes[:, 0] <= length)
+        share = float(np.mean(sizes[:, 0] <= length))
         if length < largest[0] and share - held >= RARE_SHARE:
             shapes.append((length, 0))
             held = share
