@@ -16,3 +16,4 @@ class Model:
     tokenizer: Tokenizer
     labels: tuple[str, ...] = ()  # of the classifier or tagger; empty for a similarity head
     objective: Mapping[str, Any] = field(default_factory=dict)  # as a pre-training run's config.json has it
+    finetuning: Mapping[str, Any] = field(default_factory=dict)  # a fine-tuning run's config.json: lengths, templates

@@ -10,7 +10,6 @@ from typing import Any
 
 from isoflop.errors import UserError
 from isoflop.pretrained import Model
-from isoflop.runs.folder import RunFolder
 from isoflop.settings import keys, override, require
 from isoflop.tasks.description import Place, TaskSource, as_source
 from isoflop.tasks.description import task as describe
@@ -140,10 +139,6 @@ def _open(
 
 
 def open_trained(model: Model | Place) -> tuple[Model, Mapping[str, Any]]:
-    """The model, and the record of the fine-tuning run that it names, if it does."""
-    if isinstance(model, Model):
-        return model, {}
-    source = model if isinstance(model, str | Path) else Path(model)
-    trained, run = load(source), RunFolder(source)
-    stored = (run.provenance() and run.config()) or {}
-    return trained, stored if "task" in stored else {}
+    """The model, and the record of the fine-tuning run that made it, if one did."""
+    trained = model if isinstance(model, Model) else load(model if isinstance(model, str | Path) else Path(model))
+    return trained, trained.finetuning

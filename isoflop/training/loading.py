@@ -70,6 +70,7 @@ def _read_run(run: RunFolder) -> Model:
         load_tokenizer(local_copy(run.tokenizer)),
         tuple(config.get("labels", ())),
         config.get("objective", {}),
+        config if "task" in config else {},
     )
 
 

@@ -73,6 +73,11 @@ def test_predictions_keep_their_order_and_long_rows_are_counted(tuned, caplog):
     assert "1 of 31 rows are cut to 16 tokens" in caplog.text
 
 
+def test_a_loaded_model_cuts_rows_as_its_run_does(tuned):
+    texts = ["a good film " * 5 + "a bad film " * 9]
+    assert isoflop.predict(isoflop.load(tuned("mood")), texts) == isoflop.predict(tuned("mood"), texts)
+
+
 def test_the_predict_command_writes_a_file_and_never_overwrites_one(tuned, tmp_path, capsys):
     (tmp_path / "new.csv").write_text("id,text\n7,a bad book drags\n3,every fine song ends\n")
     command = ["predict", str(tuned("mood")), str(tmp_path / "new.csv"), "--out", str(tmp_path / "labels.txt")]
@@ -105,7 +110,8 @@ def test_a_model_that_does_not_suit_the_task_is_refused(tuned, untrained, toy, t
 def test_a_runs_own_template_goes_before_glues_prompt(untrained, toy, tmp_path):
     task = isoflop.task(toy / "tasks/mood", template="{sentence} ends")
     result = isoflop.finetune(untrained("llama-tiny"), task, tmp_path, SETTINGS | {"steps": 5, "answer_length": 4})
-    assert isoflop.evaluate(tmp_path, toy / "tasks/mood") == result["metrics"]
+    for model in (tmp_path, isoflop.load(tmp_path)):
+        assert isoflop.evaluate(model, toy / "tasks/mood") == result["metrics"]
 
 
 @pytest.mark.parametrize("name", ["modern-micro", pytest.param("llama-tiny", marks=pytest.mark.slow)])
