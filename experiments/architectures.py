@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from isoflop.errors import unknown
 from isoflop.studies.definition import arm, study
+from isoflop.studies.sizes import FEW_SHOT
 
 BUDGETS = {"cpu": [2e12, 8e12], "gpu": [4e15, 1.6e16, 6.4e16]}
 
@@ -22,8 +23,7 @@ def get_config(size: str = "cpu") -> ConfigDict:
     presets: list[dict[str, object]] = [{"model": name} for name in ("modern-tiny", "t5-tiny", "llama-tiny")]
     bert, t5, llama = presets
     if size == "cpu":
-        config.finetune = {"batch": 16, "steps": 150, "length": 64, "tagging.max_rows": 300}
-        config.finetune["classification.steps"] = 400  # after 150, these models still give every text one label
+        config.finetune = dict(FEW_SHOT)
     else:
         shape = {"model.width": 512, "model.heads": 8, "model.vocabulary_size": 16384}
         config.overrides = shape | {"batch": 128, "length": 128, "optimizer.learning_rate": 1.5e-3}

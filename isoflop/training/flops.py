@@ -11,9 +11,12 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 from isoflop.data.special_tokens import SpecialTokens
 from isoflop.errors import UserError
 from isoflop.models.config import Kernels, ModelConfig
+from isoflop.objectives.all_tokens_mlm import AllTokensMLM
 from isoflop.objectives.base import Batch, Objective
+from isoflop.objectives.electra_15 import Electra15
 from isoflop.objectives.mlm import MaskedLM
-from isoflop.objectives.rtd import ReplacedTokenDetection
+from isoflop.objectives.replace_mlm import ReplaceMLM
+from isoflop.objectives.rtd import GeneratorObjective, ReplacedTokenDetection
 from isoflop.settings import require
 from isoflop.training.optimizers import OptimizerConfig
 from isoflop.training.step import Clock, Learner
@@ -22,6 +25,16 @@ Convention = Literal["matmul", "electra"]
 
 # Part of every run's identity. Raise it when the same step would get another count.
 COUNTER_VERSION = 1
+
+MASKED = 20 / 128  # the paper's formula keeps this share of the positions, whatever the mask rate
+# For that formula: the share of the positions at which the backbone predicts a word, and whether it has a binary head.
+BACKBONE_HEADS = {
+    MaskedLM: (MASKED, False),
+    ReplaceMLM: (MASKED, False),
+    AllTokensMLM: (1, True),
+    ReplacedTokenDetection: (0, True),
+    Electra15: (0, True),
+}
 
 
 @dataclass(frozen=True)
@@ -75,9 +88,9 @@ def step_price(
     length: int,
     convention: Convention = "matmul",
 ) -> Price:
-    price = traced_price(model, objective, optimizer, objective.examples(length).placeholder(batch))
     if convention == "matmul":
-        return price
+        return traced_price(model, objective, optimizer, objective.examples(length).placeholder(batch))
+    price = step_price(model, objective, optimizer, batch, length, "matmul")
     return replace(price, flops=batch * length * _electra_flops_per_token(model, objective, length))
 
 
@@ -86,10 +99,14 @@ def _size(tree: Any) -> int:
 
 
 def _electra_flops_per_token(model: ModelConfig, objective: Objective, length: int) -> float:
-    """The paper charges a backward pass as one forward pass, and the look-up of embeddings as a dense product."""
+    """The paper charges a backward pass as one forward pass, and the look-up of embeddings as a dense product.
+
+    It prices only MLM and RTD. Its three other objectives are put together from the same terms.
+    """
     require(
-        type(objective) in (MaskedLM, ReplacedTokenDetection) and not model.gated,
-        "The ELECTRA paper's formula covers only mlm and rtd on models shaped like BERT. Use the matmul convention.",
+        type(objective) in BACKBONE_HEADS and not model.gated,
+        "The ELECTRA paper's formula covers only its five objectives, on models shaped like BERT. "
+        "Use the matmul convention.",
     )
     words, table = model.vocabulary_size, model.table_width
 
@@ -99,10 +116,9 @@ def _electra_flops_per_token(model: ModelConfig, objective: Objective, length: i
         projection = 2 * width * table + width if table != width else 0
         return config.layers * block + 2 * table * (words + length + 2) + 11 * table + projection
 
-    def masked_lm(config: ModelConfig) -> float:
-        # 0.15625 is 20 of 128 positions. The paper keeps it whatever the mask rate.
-        return tower(config) + 0.15625 * (2 * table * (words + config.width) + 14 * table + 7 * words)
+    def predictor(config: ModelConfig, share: float) -> float:
+        return tower(config) + share * (2 * table * (words + config.width) + 14 * table + 7 * words)
 
-    if isinstance(objective, ReplacedTokenDetection):
-        return 2 * (masked_lm(objective.generator(model)) + tower(model) + 2 * model.width**2 + 11 * model.width)
-    return 2 * masked_lm(model)
+    share, detects = BACKBONE_HEADS[type(objective)]
+    generator = predictor(objective.generator(model), MASKED) if isinstance(objective, GeneratorObjective) else 0
+    return 2 * (generator + predictor(model, share) + detects * (2 * model.width**2 + 11 * model.width))
