@@ -14,9 +14,11 @@ import numpy as np
 
 from benchmarks.works import Work
 
+ROOT = Path(__file__).parents[1]
 LEARNING_RATE = 1e-4
 FIRST_WORD = 200  # ids below this are left to special tokens
 SENTINELS = 100  # as are this many at the end of the vocabulary
+CPU_MATRIX, GPU_MATRIX = 2048, 8192  # sides of the square matrices that measure the ceiling
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,16 @@ class Side:
 
 def random_tokens(shape: tuple[int, ...], vocabulary_size: int) -> np.ndarray:
     return np.random.default_rng(0).integers(FIRST_WORD, vocabulary_size - SENTINELS, shape, dtype=np.int32)
+
+
+def product_speed(multiply: Callable[[], object], flops: float) -> float:
+    """FLOP/s of the quickest call in about a second."""
+    times: list[float] = []
+    while len(times) < 4 or sum(times[1:]) < 1:
+        start = time.perf_counter()
+        multiply()
+        times.append(time.perf_counter() - start)
+    return flops / min(times)
 
 
 def serve(*builders: Callable[[Work, Variant, Path], Side]) -> None:

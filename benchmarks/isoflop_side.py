@@ -8,10 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import isoflop
-from benchmarks.contender import LEARNING_RATE, Side, Variant, random_tokens, serve
+from benchmarks.contender import (
+    CPU_MATRIX,
+    GPU_MATRIX,
+    LEARNING_RATE,
+    Side,
+    Variant,
+    product_speed,
+    random_tokens,
+    serve,
+)
 from benchmarks.works import NEW_TOKENS, SWEEP_SEEDS, SWEEP_TASKS, Work
 from isoflop.decoding.generation import generate_ids
 from isoflop.training.devices import Execution, choose_kernels, set_up
@@ -25,6 +35,7 @@ def pretraining(work: Work, variant: Variant, folder: Path) -> Side:
     config = pretrain_config(work.model, work.objective, {"batch": work.batch, "length": work.length})
     # Pinned, so that a change of recipe cannot make the two sides do different work.
     model = replace(config.model, dropout=work.dropout, attention_dropout=work.dropout)
+    model = replace(model, layers=work.layers or model.layers)
     optimizer = replace(config.optimizer, kind="adamw", clip=1.0)
     special = placeholder_tokens(model)
     trainer = Trainer(model, config.objective, optimizer, special, config.batch, config.length, Execution())
@@ -69,6 +80,15 @@ def decoding(work: Work, variant: Variant, folder: Path) -> Side:
     model, prompts = isoflop.load(folder / "model"), json.loads((folder / "prompts.json").read_text())
     settings = {"max_new_tokens": NEW_TOKENS} | ({"beams": work.beams} if work.beams > 1 else {})
     return _side(lambda: sum(map(sum, generate_ids(model, prompts, **settings))), model.parameters)
+
+
+def ceiling(dtype: str) -> float:
+    """FLOP/s of one large product."""
+    size, summed = (CPU_MATRIX, jnp.float32) if jax.default_backend() == "cpu" else (GPU_MATRIX, None)
+    matrix = jnp.asarray(np.random.default_rng(0).standard_normal((size, size), np.float32), dtype)
+    return product_speed(
+        lambda: jnp.matmul(matrix, matrix, preferred_element_type=summed).block_until_ready(), 2 * size**3
+    )
 
 
 def _side(run: Any, parameters: Any, dtype: str = "float32") -> Side:
