@@ -1,10 +1,11 @@
 """What a budget buys each arm, and the check that the arms then spend alike."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 from isoflop.settings import require
+from isoflop.studies import jobs
 from isoflop.studies.design import Design
 from isoflop.studies.manifest import CONTROL, format_flops
 from isoflop.studies.results import BUDGET_TOLERANCE
@@ -42,6 +43,17 @@ class Budgets:
         if variant.arm == CONTROL:
             return 0.0
         return budget or max(self.buy(setup, None).flops for peer in self._peers(variant) for setup in peer.setups)
+
+    def spent(self) -> float:
+        """The FLOPs that all the study's pre-training takes, with each trunk counted once."""
+        total, trunks = 0.0, dict[Hashable, int]()
+        for slot in sorted(jobs.pretrainings(self.asked, jobs.cells(self.asked)), key=lambda slot: slot.budget or 0):
+            bought, line = self.buy(slot.setup, slot.budget), (slot.setup.pretraining_key, slot.seed)
+            steps = bought.config.step_count()
+            total += (steps - trunks.get(line, 0)) * bought.price.flops
+            if len(jobs.ladder(self.asked, slot)) > 1:
+                trunks[line] = bought.config.optimizer.schedule.trunk(steps)
+        return total
 
     def check(self) -> None:
         """Refuses a budget at which the arms would not spend alike."""

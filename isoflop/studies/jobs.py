@@ -83,13 +83,20 @@ def candidates(slot: Slot) -> list[Slot]:
     return [replace(slot, setup=setup) for setup in slot.variant.setups]
 
 
+def ladder(asked: Design, slot: Slot) -> list[Slot]:
+    """The slot at each budget with which it shares a trunk, its own included, the smallest first."""
+    if not slot.budget or not slot.setup.has_trunk or (slot.trial and asked.tune_at == "smallest"):
+        return [slot]
+    return [replace(slot, budget=budget) for budget in asked.budgets]
+
+
 def cell_jobs(asked: Design) -> list[list[Slot]]:
-    """Cells that differ only in their fine-tuning are one job."""
-    return _grouped(cells(asked), lambda slot: (slot.variant.pretraining_key, slot.budget, slot.seed))
+    """Cells that differ only in their fine-tuning are one job. So is a ladder, so that no job waits for a trunk."""
+    return _grouped(cells(asked), lambda slot: (slot.variant.pretraining_key, _rung(slot), slot.seed))
 
 
 def trial_jobs(asked: Design) -> list[list[Slot]]:
-    return _grouped(trials(asked, cells(asked)), lambda slot: slot.pretraining_key)
+    return _grouped(trials(asked, cells(asked)), lambda slot: ladder(asked, slot)[0].pretraining_key)
 
 
 def pretrainings(asked: Design, slots: Sequence[Slot]) -> list[Slot]:
@@ -101,14 +108,14 @@ def pretrainings(asked: Design, slots: Sequence[Slot]) -> list[Slot]:
 def shard_cells(asked: Design, shard: Sequence[int]) -> list[Slot]:
     """The cells of shard (I, N). They are dealt out, the dearest first, each to the shard that has least to do.
 
-    Cells that one search tunes stay together. So no shard waits for another's trials, or repeats them.
+    A ladder stays together, as do cells that one search tunes. So no shard waits for another, or repeats its work.
     """
     own, count = shard
     require(0 <= own < count, f"There is no shard {own}/{count}. Shards count from 0, as in 0/2 and 1/2.")
 
     def together(slot: Slot) -> Hashable:
-        tuned = len(slot.variant.setups) > 1
-        return slot.variant.pretraining_key, *((tuned_at(asked, slot),) if tuned else (slot.budget, slot.seed))
+        tuned, rung = len(slot.variant.setups) > 1, _rung(slot)
+        return slot.variant.pretraining_key, *((rung and tuned_at(asked, slot),) if tuned else (rung, slot.seed))
 
     everything = cells(asked)
     parts = [(sum(map(_cost, pretrainings(asked, part))), part) for part in _grouped(everything, together)]
@@ -135,6 +142,11 @@ def shard_jobs(asked: Design, stage: str, shard: Sequence[int]) -> list[int]:
     own = shard_cells(asked, shard)
     wanted = {*own, *trials(asked, own)}
     return [index for index, slots in enumerate(stage_jobs(asked, stage)) if wanted.intersection(slots)]
+
+
+def _rung(slot: Slot) -> float | None:
+    """A cell's budget, unless it may share a trunk with the other budgets."""
+    return None if any(setup.has_trunk for setup in slot.variant.setups) else slot.budget
 
 
 def _cost(slot: Slot) -> float:

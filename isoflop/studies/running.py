@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import product, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +53,7 @@ def run(
     )
     on_first(runner.prepare)
     if not slots:
-        logger.warning(f"Shard {index}/{count} has nothing to do. Cells that one search tunes stay in one shard.")
+        logger.warning(f"Shard {index}/{count} has nothing to do. A ladder, or what one search tunes, is not split.")
     _finish(runner.train, jobs.trials(asked, slots))
     _finish(runner.train, slots)
     return runner.report(others_are_running=count > 1)
@@ -143,13 +143,22 @@ class _Runner:
                 )
 
     def train(self, slot: Slot) -> None:
-        work = self._work(slot)
-        work.pretrain(self.out)
-        work.finetune(self.out)
+        self.pretrain(slot)
+        self.finetune(slot)
 
     def pretrain(self, slot: Slot) -> None:
-        if not slot.is_control:
-            self._work(slot).pretrain(self.out)
+        """The smaller budgets of its ladder go first. Each hands its trunk to the next that is still to be trained."""
+        if slot.is_control or not (work := self._work(slot)).needs_pretraining(self.out):
+            return
+        rungs = [
+            rung
+            for rung in map(self._work, jobs.ladder(self.asked, work.slot))
+            # Tuning may have chosen other settings at another budget.
+            if rung.slot.setup.pretraining_key == work.slot.setup.pretraining_key and rung.needs_pretraining(self.out)
+        ]
+        for rung, longer in zip_longest(rungs, rungs[1:]):
+            if (rung.slot.budget or 0) <= (slot.budget or 0):
+                rung.pretrain(self.out, longer)
 
     def finetune(self, slot: Slot) -> None:
         work = self._work(slot)

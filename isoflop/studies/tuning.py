@@ -33,9 +33,14 @@ class Search:
         sign = -1 if self.trials[0].cell.finetunes else 1
         ranks = [(sign * trial.value if trial.value is not None else float("inf")) for trial in self.trials]
         best = [trial for trial, rank in zip(self.trials, ranks, strict=True) if rank == min(ranks)]
-        return min(best, key=lambda trial: len(self.edges(trial)))
+        return min(best, key=lambda trial: len(self._extremes(trial)))
 
     def edges(self, trial: Trial) -> dict[str, str]:
+        """The settings that may be better beyond the grid. One whose other value did just as well is not among them."""
+        tied = [other.cell.tuned for other in self.trials if other.value == trial.value]
+        return {key: end for key, end in self._extremes(trial).items() if len({each[key] for each in tied}) == 1}
+
+    def _extremes(self, trial: Trial) -> dict[str, str]:
         """The settings for which no lower, or no higher, value was tried. Nothing lies below 0."""
         found = {}
         for key, value in trial.cell.tuned.items() if trial.state == "finished" else ():

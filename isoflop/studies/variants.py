@@ -45,6 +45,11 @@ class Setup:
         """Execution settings are no part of a run's identity, unless the study varies them."""
         return {bare(key): value for key, value in (self.swept | self.tuned).items() if bare(key) in EXECUTION_KEYS}
 
+    @property
+    def has_trunk(self) -> bool:
+        """Whether its runs at different budgets begin alike."""
+        return self.request.config.optimizer.schedule.kind == "wsd"
+
     # Each of these keys is equal for setups that have the thing in common.
 
     @property

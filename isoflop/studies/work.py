@@ -1,15 +1,16 @@
 """From a study's design to runs that are ready to start. Data are read, and models traced, only as cells need them."""
 
+import logging
 import re
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from isoflop.data.store import TokenStore
 from isoflop.data.tokenizer import Tokenizer
-from isoflop.files import digest
+from isoflop.files import digest, remove
 from isoflop.runs.folder import RunFolder
 from isoflop.studies.budgets import Budgets
 from isoflop.studies.definition import listed
@@ -21,10 +22,13 @@ from isoflop.studies.variants import Setup
 from isoflop.tasks.finetuning import Finetuning
 from isoflop.tasks.sources import load_tasks
 from isoflop.tasks.task import Task
+from isoflop.training.checkpoints import FINAL, read_final
 from isoflop.training.claims import on_first
 from isoflop.training.corpus import Corpus
-from isoflop.training.loading import fingerprint, load
+from isoflop.training.loading import fingerprint
 from isoflop.training.pretraining import Pretraining
+
+logger = logging.getLogger(__name__)
 
 Thing = TypeVar("Thing")
 
@@ -108,9 +112,17 @@ class Work:
     def pretraining_result(self, out: Path) -> Mapping[str, Any] | None:
         return {"state": "finished"} if self.slot.is_control else on_first(RunFolder(out / self._head.folder).result)
 
-    def pretrain(self, out: Path) -> None:
-        if not self.pretraining_result(out):
-            self.pretraining.run(out / self._head.folder, self._head.label)
+    def needs_pretraining(self, out: Path) -> bool:
+        return not self.slot.is_control and (
+            not self.pretraining_result(out) or on_first(lambda: self._misses_weights(out))
+        )
+
+    def pretrain(self, out: Path, longer: "Work | None" = None) -> None:
+        """`longer` is this cell at a larger budget, which is handed the trunk."""
+        for work in filter(None, (self, longer)):
+            on_first(partial(work._reopen, out))
+        heir = (RunFolder(out / longer._head.folder), longer.pretraining.record) if longer else None
+        self.pretraining.run(out / self._head.folder, self._head.label, heir)
 
     def finetune(self, out: Path) -> None:
         """Pre-training must have ended."""
@@ -120,12 +132,28 @@ class Work:
 
         @cache
         def weights() -> Any:
-            trained = start if self.slot.is_control else load(out / cell.folder)
-            return trained.parameters if trained else {}
+            if self.slot.is_control:
+                return start.parameters if start else {}
+            return read_final(RunFolder(out / cell.folder).checkpoints)
 
         for entry, run in self.finetunings.items():
             if not on_first(RunFolder(out / entry.folder).result):
                 run.run(out / entry.folder, f"{cell.label}, {entry.task} {entry.seed}", weights, keep_weights=False)
+
+    def _misses_weights(self, out: Path) -> bool:
+        """Whether a fine-tune is still to be done, from a finished run of which only the scores were kept."""
+        run = RunFolder(out / self._head.folder)
+        if (run.result() or {}).get("state") != "finished" or (run.checkpoints / FINAL).is_dir():
+            return False
+        return not all(RunFolder(out / entry.folder).result() for entry in self.finetunings)
+
+    def _reopen(self, out: Path) -> None:
+        """Makes such a run unfinished. Its fine-tunes stay."""
+        if self._misses_weights(out):
+            with RunFolder(out / self._head.folder).claim(self.pretraining.record):
+                if self._misses_weights(out):  # or another launch has just trained it
+                    logger.warning(f"{self._head.label}: its weights were not kept, so it is pre-trained again.")
+                    remove(out / self._head.folder / "result.json")
 
     @cached_property
     def _head(self) -> Cell:

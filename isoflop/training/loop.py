@@ -1,18 +1,19 @@
 """The one training loop, for pre-training and fine-tuning."""
 
+import json
 import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
 
-from isoflop.errors import explaining_a_full_disk
-from isoflop.files import new_folder, remove
+from isoflop.errors import Busy, explaining_a_full_disk
+from isoflop.files import new_folder, remove, write_bytes
 from isoflop.models.stack import Parameters
 from isoflop.objectives.base import Batch
 from isoflop.runs import dashboards, signals
@@ -20,7 +21,7 @@ from isoflop.runs.folder import Record, RunFolder
 from isoflop.runs.provenance import code_provenance, device_hours, legs
 from isoflop.training import hosts
 from isoflop.training.checkpoints import Checkpoints
-from isoflop.training.claims import on_first
+from isoflop.training.claims import claimed, on_first
 from isoflop.training.devices import Execution
 from isoflop.training.optimizers import OptimizerConfig
 from isoflop.training.progress import progress
@@ -54,9 +55,16 @@ class Job:
     keep_weights: bool = True
     carried: Parameters = field(default_factory=dict)  # untrained parts that the finished model hands on
     baselines: Mapping[str, float] = field(default_factory=dict)  # each loss of a model that knows only frequencies
+    longer: tuple[RunFolder, Record] | None = None  # a run that differs only in having more steps, and its config
 
     def learning_rate(self, step: int) -> float:
         return self.optimizer.learning_rate * self.optimizer.schedule.factor(step, self.steps)
+
+    def scored_steps(self, log_every: int) -> set[int]:
+        """Scoring ends a row, so runs that can share their first rows score at steps that ignore their length."""
+        if self.optimizer.schedule.kind == "wsd" and self.scorings > 1:
+            return {log_every * 2**power for power in range((self.steps // log_every).bit_length())} | {self.steps}
+        return {math.ceil(self.steps * part / self.scorings) for part in range(1, self.scorings + 1)}
 
 
 def averages(steps: Iterable[Ratios]) -> Metrics:
@@ -128,11 +136,14 @@ def _steps(
     job: Job, state: State, log: "_Log", checkpoints: Checkpoints, execution: Execution, stop: signals.Stop
 ) -> Metrics | None:
     """The last scores, or None if the run diverged."""
-    scored = {math.ceil(job.steps * part / job.scorings) for part in range(1, job.scorings + 1)}
+    scored, trunk = job.scored_steps(execution.log_every), job.optimizer.schedule.trunk(job.steps)
     first, alone, scores, saved_at = log.done, jax.process_count() == 1, None, time.monotonic()
     with ExitStack() as profiling:
         for done in range(first, job.steps + 1):
             stop.unsaved = done > first
+            if job.longer and done == trunk > 0:
+                checkpoints.wait()
+                _hand_over(state, log, *job.longer)
             at_row, stopping, due = done % execution.log_every == 0, alone and bool(stop.number), False
             if at_row and done > first:  # hosts must agree on what depends on a clock or a signal
                 checkpoints.check()
@@ -175,6 +186,27 @@ def _steps(
         finished = job.trainer.learner.objective.finished_parameters(state.parameters)
         checkpoints.save_final(job.trainer.place(job.carried) | finished)
     return scores
+
+
+def _hand_over(state: State, log: "_Log", longer: RunFolder, config: Record) -> None:
+    """Leaves `longer` as if it had come this far itself and been stopped, unless it is ahead or at work."""
+
+    def copy_history() -> bool:
+        if max(longer.saved_steps(), default=0) > log.done:
+            return False
+        longer.drop_steps()
+        log.run.log.flush()
+        write_bytes(
+            longer.path / "metrics.jsonl", "".join(f"{json.dumps(row)}\n" for row in log.run.metrics()).encode()
+        )
+        longer.write("provenance.json", {**(log.run.provenance() or {}), "waiting": True})
+        return True
+
+    notes = log.notes()
+    with suppress(Busy), claimed(longer, config) as result, closing(Checkpoints(longer)) as checkpoints:
+        if not result and on_first(copy_history):
+            checkpoints.save(log.done, state, notes)
+            checkpoints.wait()
 
 
 def _finite(tree: Any) -> bool:

@@ -35,6 +35,10 @@ class Schedule:
         left = min(1, (steps - step) / max(decay, 1))
         return min((step + 1) / max(warmup, 1), (1 - math.cos(math.pi * left)) / 2 if self.kind == "cosine" else left)
 
+    def trunk(self, steps: int) -> int:
+        """How many of a run's first steps every longer run takes at the same rates."""
+        return math.floor(steps - max(self.cooldown * steps, 1)) if self.kind == "wsd" else 0
+
 
 @dataclass(frozen=True)
 class OptimizerConfig:

@@ -19,7 +19,7 @@ from isoflop.objectives.base import Batch, Objective
 from isoflop.objectives.causal_lm import CausalLM
 from isoflop.objectives.mlm import MaskedLM
 from isoflop.pretrained import Model
-from isoflop.runs.folder import RunFolder
+from isoflop.runs.folder import Record, RunFolder
 from isoflop.runs.provenance import definitions
 from isoflop.settings import to_record
 from isoflop.training.claims import claimed
@@ -76,14 +76,15 @@ class Pretraining:
         if self.start:
             transfer(self.start.parameters, jax.eval_shape(lambda batch: learner.initial_parameters(0, batch), batch))
 
-    def run(self, folder: Path, label: str) -> dict[str, Any]:
-        """Trains, resumes or skips, and returns the result."""
+    def run(self, folder: Path, label: str, longer: tuple[RunFolder, Record] | None = None) -> dict[str, Any]:
+        """Trains, resumes or skips, and returns the result. `longer` is handed the steps that it has in common."""
         config, run = self.config, RunFolder(folder)
         with claimed(run, self.record) as result:
             if result:
                 return result
             run.save_tokenizer(self.tokenizer)
-            trainer, flops = self._trainer(), config.price.flops
+            trainer = self._trainer()
+            flops = replace(config, optimizer=trainer.learner.optimizer).price.flops  # one trace for every rate
             job = Job(
                 label=label,
                 trainer=trainer,
@@ -99,6 +100,7 @@ class Pretraining:
                 inputs={"corpus": self.store.hash, "tokenizer": self.store.tokenizer.hash},
                 carried=carried_over(self.start, config.model),
                 baselines=self._baselines(),
+                longer=longer,
             )
             result = train(job, run, self.execution)
         if result["state"] == "finished":

@@ -27,6 +27,8 @@ def search(outcomes, has_tasks=True):
         ({1: 0.5, 3: 0.7, 2: 0.6}, 3, "highest"),
         ({1: -0.1, 2: "diverged", 3: "diverged"}, 1, "lowest"),
         ({1: 0.5, 2: 0.5, 3: 0.5}, 2, None),
+        ({1: 0.5, 2: 0.5}, 1, None),
+        ({1: 0.7, 2: 0.5, 3: 0.7}, 1, None),
         ({0: 0.9, 1: 0.5}, 0, None),
         ({"adamw": 0.9, "muon": 0.5}, "adamw", None),
     ],
