@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 
 from isoflop.errors import UserError
 from isoflop.tasks import names
-from isoflop.tasks.delimited import NUMBER
 from isoflop.tasks.description import TaskSource
 from isoflop.tasks.glue import GLUE
+from isoflop.tasks.headers import NUMBER
 from isoflop.tasks.names import column_key
 from isoflop.tasks.prompts import placeholders
 from isoflop.tasks.tables import Table

@@ -3,14 +3,16 @@
 import csv
 import logging
 import re
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 from typing import NamedTuple
 
 from isoflop.errors import UserError
 from isoflop.tasks.description import TaskSource
+from isoflop.tasks.headers import header_row
 from isoflop.tasks.lines import each_line
 from isoflop.tasks.names import KNOWN, LANGUAGE_OF, column_key
 
@@ -20,7 +22,6 @@ SURE = 2  # a row with so many known names is the header
 EXCEL_HINT = re.compile(r'"?sep=(.)"?[\t;,]*(?=\n)', re.IGNORECASE)
 QUOTED_CELL = re.compile(r'"(?<![^\t\n]")(?:[^"]++|"")*+"(?=[\t\n])')
 TOTALS = ("total", "totals", "grand total", "sum", "average")
-NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
 
 Record = tuple[int, list[str]]  # the line where a row begins, and its cells
 
@@ -46,30 +47,35 @@ def read_delimited(
     rows: list[list[str]] = []
     try:
         for line, cells in _records(text, separator, quoted, strict=True):
-            if line < start:
-                logger.warning(f"{path}, line {line} is above the header, and is taken for a title.")
-            elif rows and evidence >= SURE and cells == rows[0]:
-                logger.warning(f"{path}, line {line} repeats the header, and is passed over.")
-            else:
-                lines.append(line)
-                rows.append(cells)
+            lines.append(line)
+            rows.append(cells)
     except csv.Error as error:
         raise UserError(
             f"{path}, line {error}: a quoted text is not closed, or goes on after its closing quote. "
             'Write a quote inside it as "", or give --quotes none if quotes are ordinary text.'
         ) from error
-    if not rows:
+    titles = bisect_left(lines, start)
+    if titles == len(rows):
         return [], [], [], separator
+    by_number = bool(wanted) and all(map(str.isdigit, wanted))
+    row = 0 if evidence >= SURE else header_row(path, rows[titles:], lines[titles:], evidence > 0, by_number)
+    titles += row or 0
+    for line in lines[:titles]:
+        logger.warning(f"{path}, line {line} is above the header, and is taken for a title.")
+    del rows[:titles], lines[:titles]
     if rows[-1][0].casefold() in TOTALS:
         logger.warning(
             f"{path}, line {lines[-1]} looks like a row of totals, and is read as data. If it is, remove it."
         )
-    by_number = wanted and all(map(str.isdigit, wanted))
-    if evidence < SURE and ((by_number and not evidence) or _begins_with_data(rows)):
-        width = Counter(map(len, rows)).most_common(1)[0][0]
-        header = [str(number) for number in range(1, width + 1)]
+    if row is None:
+        header = [str(number + 1) for number in range(Counter(map(len, rows)).most_common(1)[0][0])]
     else:
         header, _ = rows.pop(0), lines.pop(0)
+        if (len(header) > 1 or evidence >= SURE) and header in rows:
+            is_data = [cells != header for cells in rows]
+            for line in sorted(set(lines) - set(compress(lines, is_data))):
+                logger.warning(f"{path}, line {line} repeats the header, and is passed over.")
+            rows, lines = list(compress(rows, is_data)), list(compress(lines, is_data))
     for line, cells in zip(lines, rows, strict=True):
         if len(cells) > len(header):
             raise UserError(
@@ -166,14 +172,3 @@ def _unpadded(text: str, separator: str) -> str:
     if not re.search(f'" +[{ends}]', text):
         return text
     return re.sub(f'(?<![^{ends}]) *+("(?:[^"]++|"")*+") *', r"\1", text)
-
-
-def _begins_with_data(rows: list[list[str]]) -> bool:
-    """A column's name is not a number or a lone sentence, and does not come again below it."""
-    first = rows[0]
-    if len(first) == 1 and re.search(r" .* |[.!?。]$", first[0]):
-        return True
-    if first == [str(number) for number in range(len(first))]:  # pandas' names for unnamed columns
-        return False
-    repeats = (cell == name != "" for row in rows if row != first for cell, name in zip(row, first, strict=False))
-    return any(map(NUMBER.fullmatch, first)) or any(repeats)

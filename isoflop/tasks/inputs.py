@@ -16,7 +16,6 @@ from isoflop.tasks.folders import TABLES
 from isoflop.tasks.glue import GLUE, glue_name
 from isoflop.tasks.labels import match_labels
 from isoflop.tasks.lines import each_line, read_text, suffix
-from isoflop.tasks.names import KNOWN
 from isoflop.tasks.predictions import Inputs, prediction_file, write_predictions
 from isoflop.tasks.prompts import PLAIN, QUESTION, fill, placeholders, translate
 from isoflop.tasks.reading import read_glue_table
@@ -47,9 +46,7 @@ def read_inputs(
     texts = choose_texts(table, source, glue if table.header != ["text"] else None)
     columns = [table.header[index] for index in texts]
     inputs = input_texts(table, texts, kind)
-    if table.separator and len(table.header) == 1 and not (source.text or table.keys[0] in {*KNOWN, "1"}):
-        logger.warning(f"{path}: {columns[0]!r} is taken for a header. If it is a text to predict, give --text 1.")
-    elif table.keys not in (["text"], ["words"]):
+    if table.keys not in (["text"], ["words"]):
         logger.info(f"{path}: the text is the column {' and '.join(map(repr, columns))}; --text changes that")
     if empty := [row for row, asked in enumerate(inputs) if not any(asked)]:
         logger.warning(f"{table.place(empty[0])}: no text, so the prediction means nothing ({len(empty):,} such rows).")

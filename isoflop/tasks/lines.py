@@ -12,10 +12,11 @@ from pathlib import Path
 from isoflop.errors import UserError
 
 WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-# What Windows-1252 would garble: other scripts, UTF-8 or UTF-16 with a damaged byte, and Mac or Polish letters.
+# What Windows-1252 would garble: other scripts, UTF-8 or UTF-16 with a damaged byte, and Mac, Polish or Turkish
+# letters. Libraries that detect encodings misread short Western files and damaged UTF-8, where this refuses to guess.
 NOT_WESTERN = re.compile(
-    rb"[\xc0-\xff]{4}|[\x80-\xff]{6}|[\xc2\xc3][\x80-\xbf]|\xe2\x80|\xf0\x9f|\xef\xbb|[\0\x81\x8d\x8f\x90\x9d]"
-    rb"|[a-z][\x87-\x8a\x8c\x8e\x9f]|[a-z][\xb1\xb3\xb6\xb9\xbc\xbf][a-z]"
+    rb"[\xc0-\xff]{4}|[\x80-\xff]{6}|[\xc2\xc3][\x80-\xbf]|[\xe2\xef\xf0][\x80-\xbf]{2}|[\0\x81\x8d\x8f\x90\x9d]"
+    rb"|[a-z][\x87-\x8a\x8c\x8e\x9f\xfd\xfe]|[a-z][\xb1\xb3\xb6\xb9\xbc\xbf][a-z]"
 )
 
 logger = logging.getLogger(__name__)

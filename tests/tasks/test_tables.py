@@ -61,6 +61,12 @@ VARIANTS = {
     "two files joined.csv": table(ROWS[:4]) + table(ROWS[4:]),
     "label case.csv": table().replace("good", "Good ", 1),
     "other names.csv": table(header=("Satz", "Klasse"), delimiter=";"),
+    "other names in lower case.csv": table(header=("review text", "mood")),
+    "other names twice.csv": table(ROWS[:4], ("Satz", "Klasse")) + table(ROWS[4:], ("Satz", "Klasse")),
+    "survey.csv": table(header=("What did you think of the film?", "Overall mood")),
+    "dated title.csv": "Export,2024\n" + table(header=("Satz", "Klasse")),
+    "title and gap.csv": "Source,shop\nMade by,Anna,Ben\n,\n" + table(header=("satz", "klasse")),
+    "narrow title.csv": "Reviews,final\n" + table([(9, *row) for row in ROWS], ("id", "Satz", "Klasse")),
     "no header.tsv": table([row[::-1] for row in ROWS], None, delimiter="\t"),
     "lines.jsonl": json_lines(RECORDS).replace("text", "Text", 1),
     "array.json": json.dumps(RECORDS, indent=1),
@@ -145,6 +151,38 @@ def test_flags_settle_what_a_file_leaves_open(read):
     assert read(table([("a", 1), ("b", 0)]), labels="no,yes").labels == ("no", "yes")
 
 
+@pytest.mark.parametrize("text", ["It was a joy.", "Wow!", "the best film of the year", "这部电影很好看。"])
+def test_a_first_row_whose_label_is_the_only_one_is_data(read, text):
+    rows = [(text, "joy"), ("It drags.", "bad"), *ROWS]
+    assert read(table(rows, None)).dev == read(table(rows)).dev
+
+
+def test_a_first_row_in_doubt_is_settled_by_the_flags_that_the_message_names(read):
+    content = table([("Why so long?", "anger"), *ROWS], None)
+    with pytest.raises(UserError, match=r"line 1 could be the header .* --text 'Why so long\?'.* data, give --text 1"):
+        read(content)
+    assert read(content, text="Why so long?").dev["dev"] == CLEAN
+    assert read(content, text=1).labels == ("anger", "bad", "good")
+
+
+def test_a_title_in_doubt_is_settled_by_the_flags_that_the_message_names(read):
+    content = "Reviews,final\n" + table(header=("Satz", "Klasse"))
+    with pytest.raises(UserError, match=r"line 1, or line 2 below a title. Give --text Reviews .* --text Satz"):
+        read(content)
+    assert read(content, text="Satz").dev["dev"] == CLEAN
+    assert read(content, text="Reviews").labels == ("Klasse", "bad", "good")
+
+
+def test_a_header_that_is_a_guess_is_announced(read, caplog):
+    assert read(table(header=("Satz", "Klasse"))).dev["dev"] == CLEAN
+    assert "line 1 is taken for the header. If it is data, give --text 1" in caplog.text
+
+
+@pytest.mark.parametrize("text", ["naïve", "£5", "où", "déjà", "½", "Ærø", "it’s “ÜBER”"])
+def test_a_short_western_file_is_windows_1252(read, text):
+    assert read(table([(text, 1)]).encode("cp1252")).dev["dev"].inputs == [(text,)]
+
+
 def test_own_zeros_and_ones_stay_as_written(read):
     assert read(table([("a", 1), ("b", 0)], ("sentence", "label"))).labels == ("0", "1")
 
@@ -172,6 +210,8 @@ def test_a_thousand_classes(read):
         (table([("a", 1.5), ("b", 2), ("c", "NaN")]), {}, "line 4: the label 'NaN'"),
         ("text,label\nхорошо,1\n".encode("cp1251"), {}, "line 2: not UTF-8.* --encoding"),
         ("text,label\ncafé,1\n".encode("mac_roman"), {}, "--encoding"),
+        ("text,label\nçok sıkıcı,1\n".encode("cp1254"), {}, "--encoding"),
+        ("text,label\n5€,1\n".encode() + b"caf\xe9,0\n", {}, "line 3: not UTF-8"),
         (table().encode() + b"caf\xe9,bad\n", {}, "line 11: not UTF-8"),
         (table(), {"encoding": "klingon"}, "Unknown encoding"),
         (b"PK\x03\x04", {}, "Save the sheet as CSV"),
