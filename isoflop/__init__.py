@@ -25,7 +25,9 @@ _HOMES = {
     "arm": "studies.definition",
     "study": "studies.definition",
     "plan": "studies.planning",
-    "run": "studies.launchers",
+    "run": "studies.bundle",
+    "bundle": "studies.bundle",
+    "restore": "studies.bundle",
     "status": "studies.status",
     "report": "studies.report",
 }

@@ -4,6 +4,8 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import asdict
 from typing import Any
 
+from rich.text import Text
+
 import isoflop
 from isoflop.cli.data import CORPUS
 from isoflop.cli.parser import OVERRIDE, Commands
@@ -20,9 +22,15 @@ def register(commands: Commands) -> None:
         each.add_argument("study", help="a shipped study's name, or a .py file")
         each.add_argument("--corpus", nargs="+", action="extend", metavar="PATH", help=CORPUS)
         each.add_argument("--tasks", nargs="+", action="extend", metavar="PATH", help="task folders, or glue/NAME")
+    running.add_argument("--from", dest="from_bundle", metavar="BUNDLE", help="skip the runs that this bundle holds")
     _add_launcher_options(running)
-    commands.add(status, "show each run's state and time left").add_argument("folder", help="a study's or a run's")
-    commands.add(report, "write tables and figures of what has finished").add_argument("folder", help="a study's")
+    either = "a study's folder or a bundle"
+    commands.add(status, "show each run's state and time left").add_argument("folder", help=f"a run's or {either}")
+    commands.add(report, "write tables and figures of what has finished").add_argument("folder", help=either)
+    add = commands.add(bundle, "pack a study's results for publishing; bundling again updates", out=True).add_argument
+    add("folder", help="a study's")
+    add("--weights", action="store_true", help="add the pre-trained models and their tokenizers")
+    add("--study", help="the study's .py file or shipped name, if the folder has no record of it")
 
 
 def _add_launcher_options(running: ArgumentParser) -> None:
@@ -51,7 +59,7 @@ def run(options: Namespace) -> Result:
         for name, equals, value in (each.partition("=") for each in options.sbatch or ())
     }
     names = ("corpus", "tasks", "shard", "launcher", "dry_run", "logs", "throttle", "per_gpu", "setup", "array_size")
-    given = {name: getattr(options, name) for name in names}
+    given = {name: getattr(options, name) for name in (*names, "from_bundle")}
     done = isoflop.run(options.study, options.out, options.overrides, sbatch=sbatch, **given)
     if options.dry_run or options.launcher == "slurm":
         return {"folder": str(done.folder), "jobs": done.jobs, "scripts": done.scripts}, done
@@ -70,6 +78,12 @@ def status(options: Namespace) -> Result:
 
 def report(options: Namespace) -> Result:
     return _report(isoflop.report(options.folder))
+
+
+def bundle(options: Namespace) -> Result:
+    made = isoflop.bundle(options.folder, options.out, options.weights, options.study)
+    summary = f"{made.folder} holds {made.runs:,} ended runs. The study is {'' if made.complete else 'not '}complete."
+    return asdict(made) | {"folder": str(made.folder)}, Text(summary)
 
 
 def _report(written: Any) -> Result:

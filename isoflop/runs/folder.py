@@ -14,6 +14,8 @@ from isoflop.settings import flatten
 
 Record = dict[str, Any]
 
+WITHHELD = "<withheld>"  # stands for a private setting in a run that came from a bundle
+
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
@@ -53,7 +55,8 @@ class RunFolder:
                 if (stored := self.config()) is None:  # or else another launch has just written it
                     raise
         before, now = flatten(stored), flatten(json.loads(json.dumps(config)))
-        if changed := sorted(key for key in before.keys() | now.keys() if before.get(key) != now.get(key)):
+        differing = (key for key in before.keys() | now.keys() if before.get(key) != now.get(key))
+        if changed := sorted(key for key in differing if WITHHELD not in str(before.get(key))):
             changes = "; ".join(f"{key} was {before.get(key)} and is now {now.get(key)}" for key in changed[:3])
             raise UserError(f"{self.path} holds a run with other settings ({changes}). Choose another --out.")
 

@@ -92,12 +92,16 @@ def read_manifest(study_folder: Path) -> Manifest:
         raise UserError(f"{study_folder} is not a study: it has no {FILE_NAME}. Give the --out of `isoflop run`.")
     record = read_json(path)
     try:
-        tasks = tuple(TaskEntry(**task) for task in record["tasks"])
-        cells, trials = tuple(map(_cell, record["cells"])), tuple(map(_cell, record.get("trials", ())))
-        stored = Manifest(record["name"], record["convention"], tasks, cells, trials, record.get("budgeted", True))
-        return _decided(study_folder, stored)
+        return _decided(study_folder, parse_manifest(record))
     except (KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged. Run the study again to write it anew; finished runs are kept.") from error
+
+
+def parse_manifest(record: Mapping[str, Any]) -> Manifest:
+    """As it is stored, with every tuning candidate."""
+    tasks = tuple(TaskEntry(**task) for task in record["tasks"])
+    cells, trials = tuple(map(_cell, record["cells"])), tuple(map(_cell, record.get("trials", ())))
+    return Manifest(record["name"], record["convention"], tasks, cells, trials, record.get("budgeted", True))
 
 
 def _cell(record: dict[str, Any]) -> Cell:

@@ -12,6 +12,7 @@ from typing import Any
 
 from isoflop.errors import UserError
 from isoflop.runs.folder import RunFolder
+from isoflop.studies.bundle_files import as_study
 from isoflop.studies.manifest import CONTROL, Cell, Finetune, Manifest, TaskEntry, Value, format_flops, read_manifest
 from isoflop.studies.statistics import pooled_deviation
 from isoflop.studies.status import finite, run_state
@@ -44,6 +45,11 @@ class CellResult:
     def flops(self) -> float:
         """What was spent if pre-training has finished, or else what is planned."""
         return self.result.get("flops", self.cell.flops) if self.state == "finished" else self.cell.flops
+
+    @property
+    def device_hours(self) -> float | None:
+        """Of pre-training, or None until that has ended. A control has none."""
+        return finite(self.result.get("device_hours"))
 
     def values(self, task: TaskEntry) -> dict[int, float]:
         """The task's main metric, by fine-tuning seed."""
@@ -152,11 +158,12 @@ class Results:
 
 
 def read_results(study_folder: Path) -> Results:
-    """Reads every planned run, finished or not. Raises UserError if the arms cannot fairly be compared."""
-    manifest = read_manifest(study_folder)
+    """Every planned run of a study or a bundle, finished or not. Raises UserError if they cannot fairly be compared."""
     cells = defaultdict(list)
-    for cell in sorted(manifest.cells, key=lambda cell: cell.budget):
-        cells[cell.name, cell.budget].append(_read_cell(study_folder, manifest, cell))
+    with as_study(study_folder) as folder:
+        manifest = read_manifest(folder)
+        for cell in sorted(manifest.cells, key=lambda cell: cell.budget):
+            cells[cell.name, cell.budget].append(_read_cell(folder, manifest, cell))
     results = Results(manifest, tuple(Group(tuple(group)) for group in cells.values()))
     _require_same_inputs(results)
     _require_equal_compute(results)
@@ -171,18 +178,18 @@ def _read_cell(study_folder: Path, manifest: Manifest, cell: Cell) -> CellResult
         _read_finetune(study_folder, finetune, main_metrics[finetune.task], skipped=state == "diverged")
         for finetune in cell.finetunes
     )
-    curve = _curve(run)
+    curve = thinned_curve(run)
     return CellResult(cell, state, run.result() or {}, (run.provenance() or {}).get("corpus"), curve, finetunes)
 
 
-def _curve(run: RunFolder) -> list[dict[str, Any]]:
+def thinned_curve(run: RunFolder, last: int = 1) -> list[dict[str, Any]]:
     """Thinned before it is parsed, which would take minutes for a thousand long runs."""
     lines, rows = [], []
     with suppress(FileNotFoundError):
         lines = (run.path / "metrics.jsonl").read_bytes().split(b"\n")[:-1]
     stride = len(lines) // CURVE_ROWS + 1
     for index, line in enumerate(lines):
-        if index % stride == 0 or index == len(lines) - 1 or b'"validation_' in line:
+        if index % stride == 0 or index >= len(lines) - last or b'"validation_' in line:
             with suppress(ValueError):  # what a kill left of a row
                 rows.append(json.loads(line))
     return rows

@@ -18,6 +18,7 @@ from rich.text import Text
 from isoflop.errors import UserError
 from isoflop.files import absolute, as_path, is_remote
 from isoflop.runs.folder import Record, RunFolder
+from isoflop.studies.bundle_files import as_study, is_bundle
 from isoflop.studies.manifest import CONTROL, FILE_NAME, Cell, format_flops, read_manifest
 
 # In order of precedence: a cell takes the first state that any of its runs has.
@@ -80,8 +81,11 @@ def finite(value: Any) -> float | None:
 
 
 def status(folder: Path | str) -> list[RunStatus]:
-    """The state of every cell of a study, or of the one run in `folder`."""
+    """The state of every cell of a study or a bundle, or of the one run in `folder`."""
     folder = as_path(folder)
+    if is_bundle(folder):
+        with as_study(folder) as study:
+            return status(study)
     if not (folder / FILE_NAME).is_file():
         if not folder.is_dir() or run_state(RunFolder(folder)) == "pending":
             raise UserError(f"{folder} holds neither a study nor a run. Give a folder that was an --out of isoflop.")

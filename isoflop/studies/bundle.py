@@ -1,0 +1,205 @@
+"""Publishes a study as a bundle, and resumes from one. docs/publishing.md describes both. Nothing here imports JAX."""
+
+import logging
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from isoflop.errors import UserError
+from isoflop.files import as_path, local_copy, new_folder, read_json, remove, require_unused, write_bytes, write_json
+from isoflop.runs.folder import WITHHELD, Record, RunFolder
+from isoflop.settings import require
+from isoflop.studies import launchers
+from isoflop.studies.bundle_files import (
+    RECORDS,
+    Contents,
+    cells_of,
+    folders_of,
+    is_bundle,
+    read_bundle,
+    unpack_run,
+    unpacked,
+    write_bundle,
+)
+from isoflop.studies.bundle_merging import merged
+from isoflop.studies.bundle_privacy import Scrubber, each_string
+from isoflop.studies.manifest import FILE_NAME, read_manifest
+from isoflop.studies.results import thinned_curve
+from isoflop.studies.status import RECENT_ROWS
+
+if TYPE_CHECKING:
+    from isoflop.studies.definition import Sources
+    from isoflop.studies.launchers.launch import Submission
+    from isoflop.studies.report import Report
+
+logger = logging.getLogger(__name__)
+
+SOURCE = "source.json"  # in a study's folder: what it was last run from
+TASK_TEXT = ("labels", "templates")  # in a fine-tune's config
+LOCAL_SETTINGS = ("corpus", "tasks", "distributed", "hosts", "host", "coordinator", "wandb")
+# These repeat the other files of a report, and differ each time. `isoflop report` makes them.
+LEFT_OUT = (".html", ".pdf")
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    runs: int  # that have ended, fine-tunes and tuning trials included
+    complete: bool  # whether every run of the study has
+
+
+def bundle(folder: str | Path, out: str | Path, weights: bool = False, study: str | Path | None = None) -> Bundle:
+    """Writes or updates the bundle `out` from a study's folder.
+
+    `study` is the study's file or shipped name, for a folder that has no record of it.
+    """
+    from isoflop.studies.report import report  # `run` has no need of matplotlib
+
+    folder, out = as_path(folder), as_path(out)
+    if not is_bundle(out):
+        require_unused(out)
+    manifest = read_manifest(folder)
+    require(manifest.cells, f"The study in {folder} has not been prepared yet. Try again once a run has begun.")
+    source = read_json(folder / SOURCE) if (folder / SOURCE).is_file() else {}
+    if study:
+        source = _source(study, source.get("overrides", {}))
+        require(
+            source and Path(study).stem == manifest.name, f"--study must be the file of {manifest.name}, not {study}."
+        )
+    code = source.pop("text", None)
+    contents, originals = _gather(folder, each_string(Scrubber().text, source))
+    if is_bundle(out):
+        contents = merged(read_bundle(out), contents)
+    if not contents.source:
+        logger.warning(f"{folder} has no record of its study file, so the bundle lacks it. Name it with --study.")
+
+    with unpacked(contents) as scratch:  # the report refuses what cannot be compared, before anything is written
+        written = report(scratch)
+        files = {f"report/{path.name}": path.read_bytes() for path in written.folder.iterdir()}
+    files = {name: content for name, content in files.items() if not name.endswith(LEFT_OUT)}
+    files["report/.gitignore"] = "".join(f"*{suffix}\n" for suffix in LEFT_OUT).encode()
+    if code:
+        files[Path(contents.source["file"]).name] = Scrubber().code(code).encode()
+    if is_bundle(out):
+        write_bundle(out, contents)
+    else:
+        with new_folder(out) as partial:
+            write_bundle(partial, contents)
+    _write_files(out, files)
+    for name in contents.curves.keys() & originals.keys() if weights else ():
+        _copy_weights(RunFolder(folder / originals[name]), contents, name, out)
+    return Bundle(out, sum(map(contents.has_ended, contents.runs)), written.complete)
+
+
+def restore(bundle_folder: str | Path, study_folder: str | Path) -> int:
+    """Recreates a bundle's ended runs, without weights, and returns their number. Runs that are there stay."""
+    contents, folder = read_bundle(as_path(bundle_folder)), as_path(study_folder)
+    if not (folder / FILE_NAME).exists():
+        try:
+            require_unused(folder, apart_from="data")
+        except UserError:
+            if not (folder / FILE_NAME).exists():  # or another shard has just written it
+                raise
+        folder.mkdir(parents=True, exist_ok=True)
+        write_json(folder / FILE_NAME, contents.study)
+    missing = [name for name in sorted(contents.runs) if RunFolder(folder / name).config() is None]
+    ended = set(filter(contents.has_ended, missing))
+    around = {str(parent) for name in ended for parent in Path(name).parents}  # was being trained again
+    for name in missing:
+        if name in ended or name in around:
+            unpack_run(contents, name, folder / name)
+    logger.info(f"Restored {len(ended):,} runs from {bundle_folder}")
+    return len(ended)
+
+
+def run(
+    study: str | Path,
+    out: str | Path,
+    overrides: Mapping[str, Any] | None = None,
+    corpus: "Sources | None" = None,
+    tasks: "Sources | None" = None,
+    shard: tuple[int, int] | None = None,
+    *,
+    from_bundle: str | Path | None = None,
+    **launch: Any,
+) -> "Report | Submission":
+    """Runs whatever of a study is neither in `out` nor in `from_bundle`, and returns its report.
+
+    docs/clusters.md has the options of `launch`. With `launcher="slurm"` or `dry_run`, returns at once with what
+    was, or would be, started.
+    """
+    source = _source(study, overrides or {})  # now, since the file may be edited while the study runs
+    if launch.get("dry_run"):
+        source = {}
+    elif from_bundle:
+        restore(from_bundle, out)
+    try:
+        return launchers.run(study, out, overrides, corpus, tasks, shard, **launch)
+    except UserError:
+        source = {}
+        raise
+    finally:
+        record = as_path(out) / SOURCE
+        if source and (as_path(out) / FILE_NAME).is_file() and not (record.is_file() and read_json(record) == source):
+            write_json(record, source)
+
+
+def _source(study: str | Path, overrides: Mapping[str, Any]) -> Record:
+    """Scrubbed where the study runs, since another user may bundle it on another host."""
+    path = Path(study) if Path(study).suffix == ".py" else Path(__file__).parents[1] / "experiments" / f"{study}.py"
+    if not path.is_file():
+        return {}
+    shared = {key: _typed(value) for key, value in overrides.items() if key not in LOCAL_SETTINGS}
+    source = each_string(Scrubber().text, {"file": path.name, "overrides": shared})
+    return source | {"text": Scrubber().code(path.read_bytes().decode(errors="replace"))}
+
+
+def _typed(value: Any) -> str:
+    """As on the command line."""
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+
+def _gather(folder: Path, source: Record) -> tuple[Contents, dict[str, str]]:
+    """All that is published of a study, and where each run came from. Other files are never read."""
+    study, scrubber = read_json(folder / FILE_NAME), Scrubber(last_names=True)
+    published = each_string(scrubber.text, study)
+    pretrained = {cell["folder"] for cell in cells_of(study)}
+    runs, curves, originals = {}, {}, {}
+    for place in sorted(folders_of(*cells_of(study)), reverse=True):  # a run before the one that it started from
+        run, name = RunFolder(folder / place), scrubber.text(place)
+        records = {part: record for part in RECORDS if (record := getattr(run, part)()) is not None}
+        if "config" in records:
+            records["config"] |= {key: WITHHELD for key in TASK_TEXT if records["config"].get(key)}
+            runs[name] = each_string(lambda text: text if scrubber.text(text) == text else WITHHELD, records)
+            originals[name] = place
+            if place in pretrained:
+                curves[name] = each_string(scrubber.text, thinned_curve(run, last=RECENT_ROWS))
+    return Contents(published, source, runs, curves), originals
+
+
+def _write_files(out: Path, files: Mapping[str, bytes]) -> None:
+    from isoflop.studies.report.figures import NAMES
+
+    (out / "report").mkdir(exist_ok=True)
+    for path in list((out / "report").iterdir()):
+        if NAMES.fullmatch(path.name) or path.name == "report.html":  # they would be out of date
+            remove(path)
+    for name, content in files.items():
+        write_bytes(out / name, content)
+
+
+def _copy_weights(run: RunFolder, contents: Contents, name: str, out: Path) -> None:
+    """As a run's folder, which `isoflop.load` opens."""
+    final, result = run.checkpoints / "final", contents.runs[name].get("result")
+    if not (result and final.is_dir()) or RunFolder(out / name).result() == result:
+        return
+    remove(out / name)
+    with new_folder(out / name) as partial:
+        unpack_run(contents, name, partial)
+        shutil.copytree(local_copy(run.tokenizer), partial / "tokenizer")
+        shutil.copytree(local_copy(final), partial / "checkpoints" / "final")
+        for mark in partial.rglob("commit_success.txt"):  # Orbax writes the checkpoint's path there
+            os.truncate(mark, 0)
