@@ -16,12 +16,10 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
+from isoflop.data.segments import DOCUMENT_END, MARK, SENTENCE_START, SegmentEncoder
 from isoflop.data.sentences import passages, sentence_starts
 from isoflop.data.tokenizer import load_tokenizer
 
-# Marked ids are uint32, with these bits set above the id.
-SENTENCE_START, DOCUMENT_END = 1 << 30, 1 << 31
-MARK = "\ud800"  # follows a sentence's first character; it is half a character, which no document holds
 END = ""  # follows a document's last passage
 
 BATCH_CHARACTERS = 500_000
@@ -65,7 +63,11 @@ class WordEncoder:
 
     def __init__(self, folder: Path) -> None:
         self._tokenizer = load_tokenizer(folder)
-        self._word = word_pattern(json.loads((folder / "tokenizer.json").read_bytes()))
+        description = json.loads((folder / "tokenizer.json").read_bytes())
+        self._word = word_pattern(description)
+        self._segments = (
+            SegmentEncoder(description, self._tokenizer.plain) if SegmentEncoder.suits(description) else None
+        )
         self._forget()
 
     def encode(self, batch: list[str]) -> bytes:
@@ -88,6 +90,13 @@ class WordEncoder:
 
     def _fill(self, words: list[str]) -> None:
         """Tokenises the words that were just met, whose arrays are still empty."""
+        self._bytes += BYTES_PER_WORD * len(words) + BYTES_PER_CHARACTER * sum(map(len, words))
+        if self._segments is not None:
+            known = len(self._segments)
+            for word, data in self._segments.encode(words).items():
+                self._ids[word].frombytes(data)
+            self._bytes += BYTES_PER_WORD * (len(self._segments) - known)
+            words = [word for word in words if not self._ids[word]]
         plain = [word for word in words if MARK not in word]
         for word, ids in zip(plain, self._tokenizer.encode(plain), strict=True):
             self._ids[word].fromlist(ids)
@@ -98,12 +107,13 @@ class WordEncoder:
             for after in itertools.accumulate(map(len, word.split(MARK)[:-1])):
                 if (token := encoding.char_to_token(after - 1)) is not None:
                     self._ids[word][token] |= SENTENCE_START
-        self._bytes += BYTES_PER_WORD * len(words) + BYTES_PER_CHARACTER * sum(map(len, words))
 
     def _forget(self) -> None:
         self._ids: dict[str, array] = defaultdict(partial(array, "I"))
         self._ids[END].append(self._tokenizer.special.end | DOCUMENT_END)
         self._bytes = 0
+        if self._segments is not None:
+            self._segments.clear()
 
 
 def word_pattern(description: dict[str, Any]) -> re.Pattern:

@@ -93,11 +93,11 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Ids without framing. As in a corpus, "[MASK]" is just text."""
-        return [encoding.ids for encoding in self._plain.encode_batch_fast(list(texts), add_special_tokens=False)]
+        return [encoding.ids for encoding in self.plain.encode_batch_fast(list(texts), add_special_tokens=False)]
 
     def encode_with_offsets(self, texts: Sequence[str]) -> list[tokenizers.Encoding]:
         """Like `encode`, but the result also knows which characters each token covers."""
-        return self._plain.encode_batch(list(texts), add_special_tokens=False)
+        return self.plain.encode_batch(list(texts), add_special_tokens=False)
 
     def encode_inputs(
         self, texts: Sequence[str], pairs: Sequence[str] | None = None, max_length: int | None = None
@@ -270,7 +270,7 @@ class Tokenizer:
         return [list(zip(probe.sequence_ids, probe.ids, probe.type_ids, strict=True)) for probe in probes]
 
     @cached_property
-    def _plain(self) -> tokenizers.Tokenizer:
+    def plain(self) -> tokenizers.Tokenizer:
         """A copy that never finds a special token in text."""
         description = json.loads(self._backend.to_str())
         if description["model"]["type"] == "Unigram":

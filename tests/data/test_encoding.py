@@ -64,6 +64,20 @@ def test_trained_tokenizers_give_the_same_ids_word_by_word(kind, write_corpus, t
     assert_exact(tokenizer, odd_documents(600), tmp_path / "saved")
 
 
+@pytest.mark.parametrize(("size", "lowercase"), [(700, True), (2100, False)], ids=["unknown words", "byte fallback"])
+def test_text_without_spaces_gives_the_same_ids_in_segments(size, lowercase, write_corpus, tmp_path):
+    generator, characters = random.Random(0), [chr(0x4E00 + 7 * index) for index in range(400)]
+    words = ["".join(generator.choices(characters, k=generator.randint(1, 4))) for _ in range(900)]
+    parts = [*words, *"。！，」 \n" * 25, *WORDS, *"Ａ１…か\u3099ㄱㅏ가각", *ODD]
+    texts = ["".join(generator.choices(parts, k=40)).strip() for _ in range(800)]
+    tokenizer = train_tokenizer([write_corpus(texts[:400])], "bpe", size, tmp_path / "trained", lowercase)
+    unseen = [text.replace(characters[0], "鼎鼐").replace(characters[1], "。鼎") for text in texts[400:]]
+    assert_exact(tokenizer, [*unseen, *odd_documents(300)], tmp_path / "saved")
+    encoder = encoding.WordEncoder(tmp_path / "saved")
+    encoder.encode(["".join(words)])
+    assert len(encoder._segments) > 50
+
+
 def test_sentencepiece_normalisation_gives_the_same_ids_word_by_word(documents, tmp_path):
     model = io.BytesIO()
     options = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1, "num_threads": 1, "minloglevel": 2}
