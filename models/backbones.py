@@ -11,6 +11,7 @@ from isoflop.models.cache import Cursor
 from isoflop.models.config import ModelConfig
 from isoflop.models.layers import Norm, initializer
 from isoflop.models.noise import Noise, dropout, fold
+from isoflop.models.packing import is_packed, own_positions
 from isoflop.models.stack import Stack
 
 
@@ -46,14 +47,14 @@ class Embeddings(nn.Module):
             self.norm = Norm(config)
 
     def __call__(
-        self, tokens: jax.Array, segments: jax.Array | None, noise: Noise | None, cursor: Cursor | None = None
+        self, tokens: jax.Array, segments: jax.Array | None, noise: Noise | None, positions: jax.Array | None = None
     ) -> jax.Array:
         """[batch, length] -> [batch, length, embedding width]"""
         config, length = self.config, tokens.shape[1]
         embedded = jnp.take(self.words, tokens, axis=0, mode="clip")
         if config.positions == "learned":
             table = self.positions[config.position_offset :]
-            embedded += table[:length] if cursor is None else jnp.take(table, cursor.own_positions, axis=0, mode="clip")
+            embedded += table[:length] if positions is None else jnp.take(table, positions, axis=0, mode="clip")
         if config.segments:
             # A model with one segment uses it for both texts of a pair.
             embedded += self.segments[0] if segments is None else jnp.take(self.segments, segments, axis=0, mode="clip")
@@ -74,13 +75,14 @@ class Encoder(nn.Module):
     def __call__(
         self,
         tokens: jax.Array,  # int [batch, length]
-        mask: jax.Array,  # bool [batch, length], false on padding
+        mask: jax.Array,  # bool [batch, length], false on padding; or packed (see packing.py)
         segments: jax.Array | None = None,  # int [batch, length]
         noise: Noise | None = None,  # None turns dropout off
         at: jax.Array | None = None,  # int [batch, chosen]
     ) -> jax.Array:
         """float32 [batch, length, width], or [batch, chosen, width] for the positions `at`."""
-        return self.encoder(self.embeddings(tokens, segments, noise), mask, noise, at)
+        embedded = self.embeddings(tokens, segments, noise, own_positions(mask) if is_packed(mask) else None)
+        return self.encoder(embedded, mask, noise, at)
 
 
 class Decoder(nn.Module):
@@ -128,5 +130,5 @@ class EncoderDecoder(nn.Module):
 
 def read_on(backbone: Decoder | EncoderDecoder, tokens: jax.Array, cursor: Cursor, memory: Memory | None) -> jax.Array:
     """The decoder's output [batch, queries, width] for `tokens` [batch, queries], which it adds to its cache."""
-    embedded = backbone.embeddings(tokens, None, None, cursor)
+    embedded = backbone.embeddings(tokens, None, None, cursor.own_positions)
     return backbone.decoder(embedded, jnp.ones(cursor.positions.shape, bool), memory=memory, cursor=cursor)

@@ -49,7 +49,7 @@ class Block(nn.Module):
         layout: Layout,
         memory: Memory | None,
         noise: Noise | None,
-        normed: jax.Array | bool = False,  # the input has just left a norm, and needs no other
+        normed: jax.Array | bool | None = None,  # the input has just left a norm, and needs no other
         at: jax.Array | None = None,  # [batch, chosen]: the only positions whose output is wanted
         positions: jax.Array | None = None,  # [batch, length]: with a cache, each token's place in its text
     ) -> jax.Array:
@@ -66,7 +66,7 @@ class Block(nn.Module):
             return hidden if config.norm_first else Norm(config, name=f"{name}_norm")(hidden)
 
         source = enter("attention", hidden)
-        if normed is not False:
+        if normed is not None:
             source = jnp.where(normed, hidden, source)
         attention = Attention(config, name="attention")
         update = attention(gather(source, at), source, positions, layout, fold(noise, "attention"))

@@ -8,6 +8,7 @@ from isoflop.models.config import ModelConfig
 from isoflop.models.kernels import matmul
 from isoflop.models.layers import Dense, Norm, activate
 from isoflop.models.noise import Noise, dropout, fold
+from isoflop.models.packing import members
 
 
 class Transform(nn.Module):
@@ -56,12 +57,12 @@ class Pooler(nn.Module):
 
     @nn.compact
     def __call__(self, hidden: jax.Array, mask: jax.Array) -> jax.Array:
-        """[batch, length, width] -> [batch, 1, width]"""
-        config = self.config
+        """[batch, length, width] -> [batch, texts, width]. The first tokens of packed texts must lead their row."""
+        config, texts = self.config, members(mask)
         if config.pooling == "mean":
-            pooled = jnp.mean(hidden, axis=1, keepdims=True, where=mask[..., None])
+            pooled = jnp.where(texts[..., None], hidden[:, None], 0).sum(2) / texts.sum(2, keepdims=True).clip(1)
         else:
-            pooled = hidden[:, :1]
+            pooled = hidden[:, : texts.shape[1]]
         if config.pooler == "transform":
             return Transform(config, config.width, name="transform")(pooled)
         return activate(config.pooler, Dense(config, config.width, name="dense")(pooled))

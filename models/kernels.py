@@ -10,6 +10,7 @@ import numpy as np
 from flax import struct
 
 from isoflop.models.config import Kernels
+from isoflop.models.packing import is_packed
 
 MESH_AXES = ("data", "fsdp")  # rows are split over both
 BANDS, SMALLEST_BAND = 4, 64
@@ -19,13 +20,15 @@ BANDS, SMALLEST_BAND = 4, 64
 class Visibility:
     """Which keys a query sees. Kept as a structure, since fused attention is slow with a dense mask."""
 
-    keys: jax.Array  # bool [batch, keys], false on padding
+    keys: jax.Array  # bool [batch, keys], false on padding; or packed
     causal: bool = struct.field(pytree_node=False, default=False)
     reach: jax.Array | int | None = None  # the farthest distance seen
 
     def dense(self, positions: jax.Array) -> jax.Array:
         """bool [batch, 1, queries or 1, keys] for queries at `positions` [batch or 1, queries]."""
         visible = self.keys[:, None, :]
+        if is_packed(self.keys):
+            visible = visible == jnp.take_along_axis(self.keys, positions, axis=1, mode="clip")[..., None]
         distance = positions[:, :, None] - jnp.arange(self.keys.shape[1])
         if self.causal:
             visible &= distance >= 0
@@ -97,7 +100,7 @@ def attend(
     """Softmax attention, shaped like the queries."""
     batch, length, heads, width = queries.shape
     in_order = isinstance(positions, np.ndarray) and length == keys.shape[1]  # a query for each key
-    plain = bias is None and drop is None and visibility.reach is None and in_order
+    plain = bias is None and drop is None and visibility.reach is None and in_order and not is_packed(visibility.keys)
     if kernels.backend == "gpu" and kernels.dtype == "bfloat16" and plain and _fits_cudnn(length, width):
         return jax.nn.dot_product_attention(
             *(part.astype(kernels.dtype) for part in (queries, keys, values)),

@@ -30,6 +30,11 @@ def gather(values: jax.Array, positions: jax.Array | None) -> jax.Array:
     return values if positions is None else jax.vmap(lambda row, chosen: row[chosen])(values, positions)
 
 
+def parameter(module: nn.Module, name: str, create: nn.initializers.Initializer, *shape: int) -> jax.Array:
+    """`module.param`, which would trace `create` at every use only to check the shape."""
+    return module.variable("params", name, lambda: create(module.make_rng("params"), shape)).value
+
+
 class Dense(nn.Module):
     config: ModelConfig
     features: int
@@ -39,11 +44,11 @@ class Dense(nn.Module):
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
         """[..., inputs] -> [..., features]"""
-        shape = (inputs.shape[-1], self.features)
-        kernel = self.param("kernel", initializer(self.config, shape[0], self.gain), shape)
+        width = inputs.shape[-1]
+        kernel = parameter(self, "kernel", initializer(self.config, width, self.gain), width, self.features)
         outputs = matmul(inputs, kernel, self.config.kernels)
         if self.config.bias if self.bias is None else self.bias:
-            outputs += self.param("bias", nn.initializers.zeros, self.features).astype(outputs.dtype)
+            outputs += parameter(self, "bias", nn.initializers.zeros, self.features).astype(outputs.dtype)
         return outputs
 
 
@@ -58,9 +63,9 @@ class Norm(nn.Module):
         if self.config.norm == "layer":
             values -= values.mean(-1, keepdims=True)
         values *= jax.lax.rsqrt(jnp.square(values).mean(-1, keepdims=True) + self.config.norm_epsilon)
-        values *= self.param("scale", nn.initializers.ones, inputs.shape[-1])
+        values *= parameter(self, "scale", nn.initializers.ones, inputs.shape[-1])
         if self.config.bias:
-            values += self.param("bias", nn.initializers.zeros, inputs.shape[-1])
+            values += parameter(self, "bias", nn.initializers.zeros, inputs.shape[-1])
         return values
 
 

@@ -1,5 +1,6 @@
 """Blocks run one after another. Their weights are stacked: each has a leading axis of layers."""
 
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -25,6 +26,12 @@ def unstack_matrices(parameters: Parameters) -> Parameters:
         return jnp.unstack(leaf) if leaf.ndim == 3 and jax.tree_util.DictKey("blocks") in path else leaf
 
     return jax.tree.map_with_path(unstack, parameters)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _apply_block(config: ModelConfig, mutable: bool | str, variables: Parameters, *arguments: Any) -> Any:
+    """Under `jit`, unrolled layers are traced, differentiated and lowered once. XLA inlines the calls."""
+    return Block(config, parent=None).apply(variables, *arguments, mutable=mutable)
 
 
 class Stack(nn.Module):
@@ -54,18 +61,17 @@ class Stack(nn.Module):
         layouts = [self._layout(index, mask, bias, cursor) for index in range(config.global_every)] if cursor else []
 
         def layer(hidden: jax.Array, weights: Parameters, index: Any, at: jax.Array | None = None) -> jax.Array:
-            normed = self._skips_first_norm and index == 0
+            normed = index == 0 if self._skips_first_norm else None
             layout = layouts[index % len(layouts)] if cursor else self._layout(index, mask, bias)
             arguments = (layout, memory, fold(noise, index), normed, at)
             if cursor is not None:
                 variables = {"params": weights, "cache": self.get_variable("cache", str(index))}
-                block = Block(config, parent=None)
-                hidden, changed = block.apply(variables, hidden, *arguments, cursor.own_positions, mutable="cache")
+                hidden, changed = _apply_block(config, "cache", variables, hidden, *arguments, cursor.own_positions)
                 self.put_variable("cache", str(index), changed["cache"])
                 return hidden
 
             def run(weights: Parameters, hidden: jax.Array) -> Any:
-                return Block(config, parent=None).apply({"params": weights}, hidden, *arguments)
+                return _apply_block(config, False, {"params": weights}, hidden, *arguments)
 
             return (jax.checkpoint(run, prevent_cse=config.kernels.unroll) if config.kernels.remat else run)(
                 weights, hidden

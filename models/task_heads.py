@@ -11,6 +11,7 @@ from isoflop.models.config import ModelConfig
 from isoflop.models.heads import LabelHead, Pooler, Transform
 from isoflop.models.layers import gather
 from isoflop.models.noise import Noise
+from isoflop.models.packing import is_packed, members
 from isoflop.models.stack import Parameters
 
 TASK_HEADS = ("classifier", "tagger", "span_head")  # top-level keys of the parameters
@@ -18,17 +19,21 @@ TASK_HEADS = ("classifier", "tagger", "span_head")  # top-level keys of the para
 
 class Inputs(NamedTuple):
     tokens: jax.Array  # int [batch, length]
-    mask: jax.Array  # bool [batch, length]
+    mask: jax.Array  # bool [batch, length]; for an encoder, it may be packed
     segments: jax.Array | None  # int [batch, length]
     pad: jax.Array  # int [batch, 1]: the padding token, from which an encoder-decoder's decoder also starts
 
 
 def task_logits(config: ModelConfig, head: str, labels: int, inputs: Inputs, noise: Noise | None) -> jax.Array:
-    """[batch, labels] from a classifier, else [batch, length, labels]. Call it inside a compact Flax module."""
+    """[batch, labels] from a classifier ([batch, texts, labels] if packed), else [batch, length, labels].
+
+    Call it inside a compact Flax module.
+    """
     if head == "classifier":
         # Only a decoder's classifier has no pooler under it, and no bias.
         bias = config.architecture != "decoder"
-        return LabelHead(config, labels, bias, name=head)(_summary(config, inputs, noise), noise)[:, 0]
+        logits = LabelHead(config, labels, bias, name=head)(_summary(config, inputs, noise), noise)
+        return logits if is_packed(inputs.mask) else logits[:, 0]
     hidden = _states(config, inputs, noise, encoder_only=head == "tagger")
     if config.pooler == "transform":
         hidden = Transform(config, config.width, name="tagger_transform")(hidden)
@@ -49,10 +54,10 @@ def _states(config: ModelConfig, inputs: Inputs, noise: Noise | None, encoder_on
 
 
 def _summary(config: ModelConfig, inputs: Inputs, noise: Noise | None) -> jax.Array:
-    """[batch, 1, width]: what stands for the whole text."""
+    """[batch, texts, width]: what stands for each text."""
     tokens, mask, segments, pad = inputs
     if config.architecture == "encoder":
-        first = jnp.zeros((len(tokens), 1), int) if config.pooling == "first" else None
+        first = members(mask).argmax(-1) if config.pooling == "first" else None
         return Pooler(config, name="pooler")(
             Encoder(config, name="backbone")(tokens, mask, segments, noise, first), mask
         )

@@ -17,6 +17,7 @@ FEW_ROWS = 64
 _placed: WeakKeyDictionary[Model, dict[str, tuple[list[Any], Parameters]]] = WeakKeyDictionary()
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Matrix:
     """Stands for a matrix [inputs, outputs] in `rows @ matrix`, and is stored the other way round.

@@ -173,7 +173,7 @@ class Finetuning:
             batch=lambda step: examples.batch(batches[step], self._rows, padded[step]),
             spent=lambda steps: {"flops": float(flops[steps]), "tokens": int(tokens[steps])},
             convention="matmul",
-            start=lambda fresh: _start(weights(), fresh),
+            given=lambda shapes: _given(weights(), shapes),
             score=self._score,
             scorings=1,
             inputs={"task": self.task.hash, "tokenizer": self.tokenizer.hash},
@@ -256,11 +256,12 @@ class Finetuning:
         return dict(dev_scores(predictor, sampled(self.task, self.config.max_dev_rows), _said))
 
 
-def _start(trained: Parameters, fresh: Parameters) -> Parameters:
+def _given(trained: Parameters, shapes: Parameters) -> Parameters:
     """A head that was trained for other labels is never reused."""
     names = {"backbone", "pooler", "vocabulary_head", "span_head"}
-    names |= {"tagger_transform"} if "span_head" in trained and "span_head" in fresh else set()
-    return fresh | transfer(trained, {name: fresh[name] for name in names & trained.keys() & fresh.keys()})
+    names |= {"tagger_transform"} if "span_head" in trained and "span_head" in shapes else set()
+    found = transfer(trained, {name: shapes[name] for name in names & trained.keys() & shapes.keys()})
+    return {name: part for name, part in found.items() if part is not shapes[name]}
 
 
 def finetune(

@@ -22,41 +22,48 @@ from isoflop.pretrained import Model
 from isoflop.settings import require
 from isoflop.tasks.batching import Examples, Shape, choose_shapes, compilation_flops, enclosing, first_fit, row_flops
 from isoflop.tasks.encoding import Example
-from isoflop.training.devices import Execution, choose_kernels
+from isoflop.tasks.packing import Places, packed_batches, row_lengths
+from isoflop.training.devices import NARROW_WIDTH, Execution, choose_kernels
 from isoflop.training.progress import SECONDS_BETWEEN_LINES
 
 logger = logging.getLogger(__name__)
 
 CPU_TOKENS, ACCELERATOR_TOKENS = 1024, 8192  # of a batch, on each device
-UNROLLING_PAYS = 5  # where the work takes so many times as long as compiling unrolled layers
 
 
 def outputs(model: Model, objective: Supervised, examples: Sequence[Example], execution: Execution) -> list[np.ndarray]:
-    """Each example's logits, or the losses of its written answer. The padding is still there."""
+    """Each example's logits, or the losses of its written answer. Padding may follow them."""
     rows = Examples(examples, objective, model.tokenizer.special.pad)
     devices = jax.local_devices()
     on_cpu = devices[0].platform == "cpu"
-    count = min(execution.devices or (1 if on_cpu else len(devices)), len(devices))
+    is_brief = row_flops(model.config, rows.sizes).sum() < compilation_flops(model.config, training=False)
+    alone = on_cpu and (is_brief or model.config.width > NARROW_WIDTH)  # wide products fill every core anyway
+    count = min(execution.devices or (1 if alone else len(devices)), len(devices))
     require(count >= (execution.devices or 1) or jax.process_count() > 1, f"There are only {count} devices.")
     mesh = jax.sharding.Mesh(np.array(devices[:count]), ("data",))
 
-    kernels, work = choose_kernels(model.config, devices[0], execution), row_flops(model.config, rows.sizes).sum()
-    if execution.unroll is None and work < UNROLLING_PAYS * compilation_flops(model.config, training=False):
+    kernels = choose_kernels(model.config, devices[0], execution)
+    if execution.unroll is None and is_brief:
         kernels = replace(kernels, unroll=False)
     compilation = compilation_flops(model.config, training=False, unrolled=kernels.unroll)
-    shapes = choose_shapes(model.config, rows.sizes, enclosing(rows.sizes, model.config), compilation)
+    tokens = CPU_TOKENS if on_cpu else ACCELERATOR_TOKENS
+    if model.config.architecture == "encoder":
+        lengths, pooled = row_lengths(model.config, rows.sizes, compilation), objective.head == "classifier"
+        planned = packed_batches(examples, lengths, tokens, count, rows.pad, pooled)
+    else:
+        shapes = choose_shapes(model.config, rows.sizes, enclosing(rows.sizes, model.config), compilation)
+        planned = (
+            ({index: row for row, index in enumerate(indices.tolist())}, rows.batch(indices, size, shape))
+            for indices, size, shape in batches(shapes, rows.sizes, tokens, count)
+        )
 
     require_room(sum(leaf.nbytes for leaf in jax.tree.leaves(model.parameters)))
     parameters = _unstacked(model.parameters) if kernels.unroll else model.parameters
     parameters = jax.device_put(parameters, jax.NamedSharding(mesh, jax.P()))
     run = partial(_run, replace(model.config, kernels=kernels), objective, model.tokenizer.special, parameters)
-
-    def start(indices: np.ndarray, size: int, shape: Shape) -> tuple[np.ndarray, jax.Array]:
-        return indices, run(jax.device_put(rows.batch(indices, size, shape), jax.NamedSharding(mesh, jax.P("data"))))
-
+    by_row = jax.NamedSharding(mesh, jax.P("data"))
     with jax.default_matmul_precision("highest" if kernels.dtype == "float32" else "default"):
-        planned = batches(shapes, rows.sizes, CPU_TOKENS if on_cpu else ACCELERATOR_TOKENS, count)
-        return _collect((start(*batch) for batch in planned), len(examples))
+        return _collect(((places, run(jax.device_put(batch, by_row))) for places, batch in planned), len(examples))
 
 
 def require_room(size: int) -> None:
@@ -85,13 +92,14 @@ def batches(
             yield indices, rows, shape
 
 
-def _collect(started: Iterator[tuple[np.ndarray, jax.Array]], count: int) -> list[np.ndarray]:
+def _collect(started: Iterator[tuple[Places, jax.Array]], count: int) -> list[np.ndarray]:
     """Fetches each batch once the next has been started, so that the device never waits for the host."""
     results: dict[int, np.ndarray] = {}
     pending, said_at = next(started, None), time.monotonic()
     while pending:
-        (indices, values), pending = pending, next(started, None)
-        results.update(zip(indices.tolist(), np.asarray(values), strict=False))
+        (places, values), pending = pending, next(started, None)
+        fetched = np.asarray(values)
+        results |= {index: fetched[place] for index, place in places.items()}
         if time.monotonic() - said_at > SECONDS_BETWEEN_LINES:
             said_at = time.monotonic()
             logger.info(f"Read {len(results):,} of {count:,} examples")
@@ -119,5 +127,6 @@ class _Head(nn.Module):
 def _run(
     model: ModelConfig, objective: Supervised, special: SpecialTokens, parameters: Parameters, batch: Batch
 ) -> jax.Array:
+    batch = {"counted": batch["mask"], **batch}  # no loss is weighed here, and a packed batch has no targets
     prepared, _ = objective.prepare(batch, special, Noise.of(0, 0, np.arange(len(batch["tokens"]))))  # type: ignore[arg-type]
     return _Head(model, objective).apply({"params": parameters}, prepared)  # type: ignore[return-value]

@@ -56,9 +56,9 @@ def rows_cut(examples: Iterable[Example]) -> int:
 
 def _labels(predictor: Predictor, inputs: Inputs, examples: list[Example]) -> Iterator[Prediction]:
     names = predictor.model.labels
-    for logits in predictor.outputs(examples):
-        label, probabilities = names[logits.argmax()], dict(zip(names, _softmax(logits).tolist(), strict=True))
-        yield {"label": label, "probability": probabilities[label], "probabilities": probabilities}
+    logits = np.array(predictor.outputs(examples)).reshape(-1, len(names))
+    for best, row in zip(logits.argmax(-1).tolist(), _softmax(logits).tolist(), strict=True):
+        yield {"label": names[best], "probability": row[best], "probabilities": dict(zip(names, row, strict=True))}
 
 
 def _numbers(predictor: Predictor, inputs: Inputs, examples: list[Example]) -> Iterator[Prediction]:
@@ -95,8 +95,8 @@ def _best_span(example: Example, logits: np.ndarray, longest: int) -> tuple[floa
 
 
 def _softmax(logits: np.ndarray) -> np.ndarray:
-    weights = np.exp(logits - logits.max())
-    return weights / weights.sum()
+    weights = np.exp(logits - logits.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
 
 
 def _texts(predictor: Predictor, inputs: Inputs, examples: list[Example]) -> Iterator[Prediction]:

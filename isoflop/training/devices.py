@@ -1,6 +1,7 @@
 """Which devices a run uses, and how it computes on them."""
 
 import ctypes
+import mmap
 import os
 import platform
 from collections.abc import Mapping
@@ -80,10 +81,7 @@ def _set_up_once() -> int | None:
         jax.config.update("jax_compilation_cache_dir", str(user_cache() / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     if platform.libc_ver()[0] == "glibc":
-        # Otherwise malloc returns each step's large buffers to the system, and the next step pays for fresh pages.
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
-            ctypes.CDLL(None).mallopt(option, value)
+        _keep_memory()
     if jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in os.environ.get("XLA_FLAGS", ""):
         return None
     # Cores that each run their own rows wait for each other once a step, and not once an operation.
@@ -93,6 +91,19 @@ def _set_up_once() -> int | None:
     except RuntimeError:  # the caller has started JAX already
         return None
     return min(cores, 4)
+
+
+def _keep_memory() -> None:
+    """Otherwise malloc returns each step's large buffers to the system, and the next step pays for fresh pages."""
+    libc = ctypes.CDLL(None)
+    trim_threshold, mmap_max, arena_max, fast_bins = -1, -4, -8, 1
+    for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1), (fast_bins, 0)):
+        libc.mallopt(option, value)
+    # The heap grows into this range from now on, in huge pages. Until then it is only addresses.
+    size, libc.valloc.restype = os.sysconf("SC_PHYS_PAGES") // 2 * mmap.PAGESIZE, ctypes.c_void_p
+    start = ctypes.c_void_p(libc.valloc(ctypes.c_size_t(size)))
+    libc.madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    libc.free(start)
 
 
 def choose_devices(
@@ -151,5 +162,9 @@ def _has_bfloat16_products(device: jax.Device) -> bool:
     return device.platform == "tpu" or float(getattr(device, "compute_capability", 8)) >= 8
 
 
-def largest_divisor(number: int, limit: int) -> int:
-    return next(divisor for divisor in range(max(1, limit), 0, -1) if number % divisor == 0)
+def divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def largest_divisor(number: int, limit: float) -> int:
+    return max(divisor for divisor in divisors(number) if divisor <= max(1, limit))

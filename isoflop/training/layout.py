@@ -6,6 +6,7 @@ from functools import lru_cache
 import jax
 
 from isoflop.objectives.base import Batch
+from isoflop.training.devices import divisors, largest_divisor
 from isoflop.training.programs import Programs, device_bytes, programs
 from isoflop.training.step import Learner
 
@@ -47,7 +48,7 @@ def peak_bytes(layout: Layout) -> int:
 @lru_cache
 def fitted(layout: Layout, limit: float, may_shard: bool, may_accumulate: bool) -> Layout:
     """The least sharding and the largest pass that fit into `limit` bytes; if none do, the leanest there is."""
-    for fsdp in _divisors(len(layout.devices)) if may_shard else ():
+    for fsdp in divisors(len(layout.devices)) if may_shard else ():
         layout = replace(layout, fsdp=fsdp)
         if layout.state_bytes() <= STATE_SHARE * limit:
             break
@@ -55,12 +56,8 @@ def fitted(layout: Layout, limit: float, may_shard: bool, may_accumulate: bool) 
         # Activations grow with the rows, so one compilation tells nearly how many will fit.
         state = layout.state_bytes()
         rows = layout.micro_batch * (USABLE * limit - state) / max(peak - state, 1)
-        fitting = [
-            divisor
-            for divisor in _divisors(layout.batch // len(layout.devices))
-            if divisor <= min(rows, layout.micro_batch - 1)
-        ]
-        layout = replace(layout, micro_batch=max(fitting, default=1))
+        fitting = largest_divisor(layout.batch // len(layout.devices), min(rows, layout.micro_batch - 1))
+        layout = replace(layout, micro_batch=fitting)
     return layout
 
 
@@ -71,7 +68,3 @@ def _peak_or_twice(limit: float, layout: Layout) -> float:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         return 2 * limit
-
-
-def _divisors(number: int) -> list[int]:
-    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

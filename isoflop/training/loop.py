@@ -26,7 +26,7 @@ from isoflop.training.devices import Execution
 from isoflop.training.optimizers import OptimizerConfig
 from isoflop.training.progress import progress
 from isoflop.training.step import Clock, Ratios, State
-from isoflop.training.trainer import Trainer
+from isoflop.training.trainer import Given, Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -48,10 +48,11 @@ class Job:
     batch: Callable[[int], Batch]  # a pure function of the step
     spent: Callable[[int], dict[str, float]]  # the `flops` and `tokens` that so many steps take
     convention: str
-    start: Callable[[Parameters], Parameters]  # from random parameters to the first ones
     score: Callable[[Parameters], Metrics]  # on held-out data
     scorings: int  # spread over the run, the last at its end
     inputs: Mapping[str, str]  # hashes of the data and the tokenizer
+    given: Given = lambda _: {}
+    start: Callable[[Parameters], Parameters] = dict  # from those and random others to the first parameters
     keep_weights: bool = True
     carried: Parameters = field(default_factory=dict)  # untrained parts that the finished model hands on
     baselines: Mapping[str, float] = field(default_factory=dict)  # each loss of a model that knows only frequencies
@@ -116,7 +117,7 @@ def train(job: Job, run: RunFolder, execution: Execution) -> dict[str, Any]:
 def _first_state(job: Job, run: RunFolder, checkpoints: Checkpoints, log: "_Log") -> State:
     steps, batch = on_first(run.saved_steps), job.batch(0)
     restored = checkpoints.restore(steps, job.trainer.abstract_state(batch)) if steps else None
-    step, state, notes = restored or (0, job.trainer.initial_state(job.seed, batch, job.start), {})
+    step, state, notes = restored or (0, job.trainer.initial_state(job.seed, batch, job.start, job.given), {})
     if step:
         logger.info(f"{job.label}: resuming at step {step:,} of {job.steps:,}")
     log.resume(step, notes)

@@ -1,7 +1,7 @@
 """The step's compiled programs: `pmap` for one host with a whole model on each device, or `jit` over a mesh."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -50,8 +50,12 @@ class Programs:
 
         return jax.tree.map_with_path(place, tree)
 
-    def initial_parameters(self, seed: int, batch: Batch) -> Parameters:
-        return self._initial_parameters(np.uint32(seed), jax.tree.map(lambda array: np.zeros_like(array[:1]), batch))
+    def initial_parameters(self, seed: int, batch: Batch, parts: Iterable[str]) -> Parameters:
+        """Only these top-level `parts` are drawn."""
+        return self._initial_parameters(np.uint32(seed), batch, tuple(parts))
+
+    def parameter_shapes(self, batch: Batch) -> Parameters:
+        return self._all_parameters.eval_shape(np.uint32(0), batch)
 
     @cached_property
     def initial_state(self) -> Callable[[Parameters], State]:
@@ -59,9 +63,7 @@ class Programs:
 
     def abstract_state(self, batch: Batch) -> State:
         """The state's shapes and shardings, with nothing allocated."""
-        state = jax.eval_shape(
-            lambda batch: self.learner.initial_state(self._looped.initial_parameters(0, batch)), batch
-        )
+        state = jax.eval_shape(self.learner.initial_state, self.parameter_shapes(batch))
         return jax.tree.map_with_path(lambda path, leaf: leaf.update(sharding=self.sharding(path, leaf)), state)
 
     def own_rows(self, rows: int) -> np.ndarray:
@@ -85,8 +87,16 @@ class Programs:
             return self._train.lower(state, self._abstract(batch), _typed(Clock(0, 0, 0)))
 
     @cached_property
+    def _all_parameters(self) -> Any:
+        return jax.jit(self._looped.initial_parameters)
+
+    @cached_property
     def _initial_parameters(self) -> Callable:
-        return jax.jit(lambda seed, batch: self._sharded(self._looped.initial_parameters(seed, batch)))
+        def draw(seed: jax.Array, batch: Batch, parts: tuple[str, ...]) -> Parameters:
+            parameters = self._all_parameters(seed, batch)
+            return self._sharded({name: parameters[name] for name in parts})
+
+        return jax.jit(draw, static_argnums=2)
 
     @cached_property
     def _train(self) -> Any:
@@ -117,6 +127,11 @@ class Programs:
 
 class MappedPrograms(Programs):
     """Each device runs the step on its own rows, and they add up their gradients once a step."""
+
+    def __init__(self, learner: Learner, devices: tuple[jax.Device, ...], fsdp: int) -> None:
+        super().__init__(learner, devices, fsdp)
+        # As `pmap` returns its state. With another mesh, the second step would be traced again.
+        self._whole = jax.NamedSharding(jax.sharding.Mesh(np.array(devices), (learner.axis,)), jax.P())
 
     def evaluate(self, parameters: Parameters, batch: Batch, clock: Clock) -> tuple[Ratios, Any]:
         ratios, predictions = super().evaluate(parameters, batch, clock)

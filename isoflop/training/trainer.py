@@ -15,7 +15,7 @@ from isoflop.errors import UserError
 from isoflop.models.config import ModelConfig
 from isoflop.models.stack import Parameters
 from isoflop.objectives.base import Batch, Objective
-from isoflop.training.devices import Execution, choose_devices, choose_kernels, is_light, largest_divisor
+from isoflop.training.devices import NARROW_WIDTH, Execution, choose_devices, choose_kernels, is_light, largest_divisor
 from isoflop.training.layout import Layout, fitted
 from isoflop.training.optimizers import OptimizerConfig, Schedule
 from isoflop.training.programs import Programs
@@ -23,6 +23,8 @@ from isoflop.training.step import Clock, Learner, Ratios, State
 
 # On a CPU, a light model runs in passes whose activations (tokens x width) stay in the cache.
 LIGHT_PASS_SIZE, HEAVY_PASS_TOKENS = 2**17, 2048
+
+Given = Callable[[Parameters], Parameters]  # from the shapes of all parameters to the top-level parts that are known
 
 
 class Trainer:
@@ -67,12 +69,15 @@ class Trainer:
     def rows(self) -> np.ndarray:
         return self._programs.own_rows(self._batch)
 
-    def initial_parameters(self, seed: int, batch: Batch) -> Parameters:
-        return self._programs.initial_parameters(seed, batch)
-
-    def initial_state(self, seed: int, batch: Batch, start: Callable[[Parameters], Parameters] = dict) -> State:
-        """Random parameters, of which `start` may replace some, and a fresh optimiser."""
-        return self._programs.initial_state(self.place(start(self.initial_parameters(seed, batch))))
+    def initial_state(
+        self, seed: int, batch: Batch, start: Callable[[Parameters], Parameters] = dict, given: Given = lambda _: {}
+    ) -> State:
+        """The parts that are `given` and random others, which `start` may then change, and a fresh optimiser."""
+        batch = self.layout.placeholder  # of one shape, whatever the run's first batch is
+        shapes = self._programs.parameter_shapes(batch)
+        known = given(shapes)
+        drawn = self._programs.initial_parameters(seed, batch, [name for name in shapes if name not in known])
+        return self._programs.initial_state(self.place(start(known | drawn)))
 
     def abstract_state(self, batch: Batch) -> State:
         return self._programs.abstract_state(batch)
@@ -81,11 +86,14 @@ class Trainer:
         return self._programs.place(tree)
 
     def step(self, state: State, batch: Batch, clock: Clock) -> tuple[State, Ratios]:
-        """Returns at once, and uses up `state`."""
+        """Uses up `state`, and may return before the device is done."""
         programs, length = self._programs, batch["tokens"].shape[1]
         if length < self._length and self.kernels.backend == "cpu" and not self._execution.memory:
             programs = self._widest(length).programs  # a short batch needs fewer passes
-        return programs.step(state, self._own(batch), clock)
+        stepped = programs.step(state, self._own(batch), clock)
+        # A CPU allocates a step's activations when it is queued, and a wide model's leave no core for the host anyway.
+        waits = self.kernels.backend == "cpu" and self.learner.model.width > NARROW_WIDTH
+        return jax.block_until_ready(stepped) if waits else stepped
 
     def evaluate(self, parameters: Parameters, batch: Batch, clock: Clock) -> tuple[Ratios, Any]:
         """Metrics and predictions of the whole batch."""
