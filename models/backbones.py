@@ -56,8 +56,11 @@ class Embeddings(nn.Module):
             table = self.positions[config.position_offset :]
             embedded += table[:length] if positions is None else jnp.take(table, positions, axis=0, mode="clip")
         if config.segments:
-            # A model with one segment uses it for both texts of a pair.
-            embedded += self.segments[0] if segments is None else jnp.take(self.segments, segments, axis=0, mode="clip")
+            # Not a gather, whose gradient is a slow scatter. A model with one segment uses it for both texts.
+            chosen = self.segments[0]
+            for index in range(1, 0 if segments is None else config.segments):
+                chosen = jnp.where(segments[..., None] >= index, self.segments[index], chosen)  # type: ignore[index]
+            embedded += chosen
         if config.embedding_norm:
             embedded = self.norm(embedded)
         return dropout(embedded, config.dropout, fold(noise, "embeddings"), jnp.arange(length)[None])

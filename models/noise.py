@@ -15,6 +15,7 @@ from flax import struct
 GOLDEN_RATIO = np.uint32(0x9E3779B9)
 
 
+@jax.jit  # one call to trace, and not ten operations
 def _mix(state: jax.Array, coordinate: jax.Array | int) -> jax.Array:
     """Steps a Weyl sequence and scrambles it with MurmurHash3's finaliser."""
     bits = state + jnp.asarray(coordinate, jnp.uint32) * GOLDEN_RATIO

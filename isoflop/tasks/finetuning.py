@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -54,6 +54,7 @@ SMALL_WIDTH, STEPS_PER_CLASS, MOST_EPOCHS = 512, 20, 30  # a small model is slow
 PROBED_ROWS = 100  # encoded before training, to find mistakes and the number of windows in a row
 
 _said: set[str] = set()  # so that a study counts the truncated rows once for all the runs that encode a task alike
+_last_encoded: dict[Hashable, list[Example]] = {}
 
 
 @dataclass(frozen=True)
@@ -150,7 +151,7 @@ class Finetuning:
 
     def _job(self, label: str, weights: Callable[[], Parameters], keep_weights: bool) -> Job:
         config, generator = self.config, np.random.default_rng(self.config.seed)
-        examples = self._examples(self._training_rows(generator))
+        examples = self._examples(generator)
         batches = list(islice(examples.shuffled(config.batch, generator), self._steps))
         shapes = self._shapes(examples)
         padded = [shapes[index] for index in first_fit(shapes, examples.least_shapes(batches))]
@@ -230,11 +231,23 @@ class Finetuning:
         rows = train.take(generator.permutation(len(train.inputs))[:count].tolist())
         return Split(rows.inputs + [pair[::-1] for pair in rows.inputs], 2 * rows.targets) if self._doubled else rows
 
+    def _encode_once(self, generator: np.random.Generator) -> tuple[Split, list[Example]]:
+        """The whole training split in a seeded order. The task's next seed need not encode it again."""
+        key, train = (self.task.hash, self.tokenizer.hash, self.model, self._reading), self.task.train
+        if key not in _last_encoded:
+            _last_encoded.clear()
+            _last_encoded[key] = self._encode(train)
+        places = np.argsort(generator.permutation(len(train.inputs))).tolist()
+        return train, sorted(_last_encoded[key], key=lambda example: places[example.row])
+
     def _encode(self, split: Split) -> list[Example]:
         return KINDS[self.task.kind].examples(split, self.tokenizer, self.model, self._reading)
 
-    def _examples(self, split: Split) -> Examples:
-        encoded = self._encode(split)
+    def _examples(self, generator: np.random.Generator) -> Examples:
+        if self._row_count == len(self.task.train.inputs) and not self._doubled:
+            split, encoded = self._encode_once(generator)
+        else:
+            encoded = self._encode(split := self._training_rows(generator))
         say_cut(self.task.name, rows_cut(encoded), len(split.inputs), "training rows", self._reading, _said)
         weights = np.array([split.weights[example.row] for example in encoded]) if split.weights else None
         return Examples(encoded, self._objective, self.tokenizer.special.pad, weights)

@@ -14,6 +14,7 @@ from isoflop.tasks.batching import enclosing, row_flops
 from isoflop.tasks.encoding import Example
 
 SHORT_ROWS = (64, 128, 256, 512, 1024, 2048)
+SLOWER_ATTENTION = 4  # its products, with the softmax between them, over others of as many FLOPs
 
 Places = dict[int, Any]  # for each example of a batch, the index of its part of the output
 
@@ -25,7 +26,7 @@ def row_lengths(model: ModelConfig, sizes: np.ndarray, compilation: float) -> li
 
     def saved(length: int) -> float:
         shapes = np.array([(longest, 0), (length, 0)])
-        return -np.diff(row_flops(model, shapes) / shapes[:, 0])[0] * lengths[lengths <= length].sum()
+        return -SLOWER_ATTENTION * np.diff(row_flops(model, shapes) / shapes[:, 0])[0] * lengths[lengths <= length].sum()
 
     short = max(SHORT_ROWS, key=saved)
     return [longest, short] if saved(short) > compilation else [longest]
