@@ -59,13 +59,13 @@ def run(
     return runner.report(others_are_running=count > 1)
 
 
-def run_jobs(asked: Design, out: str | Path, stage: str, indices: Iterable[int]) -> None:
-    """Does these jobs of one of the study's `stages` in this process. A finished job is skipped."""
-    counts, indices, runner = (
-        {each.name: each.jobs for each in stages(asked)},
-        list(indices),
-        _Runner(asked, as_path(out)),
-    )
+def run_jobs(asked: Design, out: str | Path, stage: str, indices: Iterable[int], inputs: Inputs | None = None) -> None:
+    """Does these jobs of one of the study's `stages` in this process. A finished job is skipped.
+
+    Calls that are given the same `inputs` read the corpus, tokenizers and tasks once.
+    """
+    counts, indices = {each.name: each.jobs for each in stages(asked)}, list(indices)
+    runner = _Runner(asked, as_path(out), inputs)
     if stage not in counts:
         raise unknown("stage", stage, counts)
     require(all(0 <= index < counts[stage] for index in indices), f"The jobs of {stage} are 0 to {counts[stage] - 1}.")
@@ -98,8 +98,8 @@ def _finish(step: Callable[[Slot], None], slots: Sequence[Slot]) -> None:
 
 
 class _Runner:
-    def __init__(self, asked: Design, out: Path) -> None:
-        self.asked, self.out, self.inputs = asked, out, Inputs(asked, out / DATA)
+    def __init__(self, asked: Design, out: Path, inputs: Inputs | None = None) -> None:
+        self.asked, self.out, self.inputs = asked, out, inputs or Inputs(asked, out / DATA)
 
     def prepare(self) -> None:
         """Makes the tokenizers and token stores, checks every run, and writes study.json."""

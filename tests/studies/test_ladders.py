@@ -194,3 +194,19 @@ def test_scores_skip_a_cell_and_missing_weights_are_trained_again(write_study_fi
 
     assert isoflop.run(study, out, settings | {"tasks": [toy / "tasks/tags", toy / "tasks/mood"]}).complete
     assert runs(out) == before
+
+
+@pytest.mark.slow
+def test_further_seeds_rates_and_budgets_compile_and_read_nothing(write_study_file, sized, toy, tmp_path, monkeypatch):
+    study, out = write_study_file("config.sweep = {'optimizer.learning_rate': [2e-3, 5e-3]}"), tmp_path / "out"
+    asked = design(study, sized(10, 22) | {"seeds": [0, 1], "tasks": toy / "tasks/tags"}, None, None)
+    inputs = Inputs(asked, out / "data")
+    for stage, index in (("prepare", 0), ("pretrain", 2), ("finetune", 2)):  # the first ladder, after the controls
+        running.run_jobs(asked, out, stage, [index], inputs)
+    for name in ("Corpus", "load_tasks"):
+        monkeypatch.delattr(f"isoflop.studies.work.{name}")
+    monkeypatch.delattr("isoflop.training.flops.traced_price")
+    monkeypatch.delattr("jax._src.compiler.compile_or_get_cached")
+    for stage in ("pretrain", "finetune"):
+        running.run_jobs(asked, out, stage, range(6), inputs)
+    assert [run.state for run in isoflop.status(out)] == ["finished"] * 10

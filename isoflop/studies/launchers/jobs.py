@@ -44,12 +44,13 @@ def serve(folder: Path) -> bool:
 
 
 def _attempt(folder: Path, out: str, stage: str, index: int, together: bool) -> bool:
-    from isoflop.studies.launchers.snapshot import read  # by now, a local worker has been pinned
+    from isoflop.studies.launchers.snapshot import read_inputs  # by now, a local worker has been pinned
     from isoflop.studies.running import run_jobs
 
     try:
         with explaining_a_full_disk(out):
-            run_jobs(read(folder, together), out, stage, [index])
+            inputs = read_inputs(folder, together)
+            run_jobs(inputs.asked, out, stage, [index], inputs)
     except (UserError, OSError) as error:
         print(f"isoflop: {error}", file=sys.stderr, flush=True)
     except Exception:

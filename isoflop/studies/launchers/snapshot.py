@@ -56,6 +56,12 @@ def read(folder: Path, together: bool = False) -> Design:
     return asked
 
 
+@cache
+def read_inputs(folder: Path, together: bool) -> Inputs:
+    """Kept for all the jobs of one process."""
+    return Inputs(read(folder, together), as_path(Launch.read(folder).out) / DATA)
+
+
 def take(folder: Path) -> None:
     """Completes the launch in `folder`, and reads it back as a job will."""
     launch, search = Launch.read(folder), list(sys.path)
