@@ -2,8 +2,8 @@
 
     isoflop run isoflop --corpus corpus/ --out runs/isoflop
 
-Depth and width grow together, from half to twice those of the size's model. All have its learning rate, unless
-`tune.optimizer.learning_rate=A,B,C` chooses one for each.
+Depth and width grow together, from half to twice those of the size's preset, or of `model=`. All have its learning
+rate, unless `tune.optimizer.learning_rate=A,B,C` chooses one for each.
 """
 
 from ml_collections import ConfigDict
@@ -13,8 +13,9 @@ from isoflop.studies.definition import arm
 from isoflop.studies.sizes import sized
 
 
-def get_config(size: str = "cpu") -> ConfigDict:
+def get_config(size: str = "cpu", model: str = "") -> ConfigDict:
     config = sized(size)
+    config.model = model or config.model
     config.convention = "matmul"  # the paper's formula overcharges a small model for its embeddings
     config.budgets = [config.budgets[0], 4 * config.budgets[0]]
     config.arms = {"mlm": arm("mlm")}

@@ -2,8 +2,8 @@
 
 import logging
 import tempfile
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from isoflop.studies.definition import Sources, listed
 from isoflop.studies.design import Design, design
 from isoflop.studies.grids import bare, keys_of
 from isoflop.studies.manifest import Value, describe, format_flops, qualified
+from isoflop.studies.published import CREDIT, points_of
 from isoflop.studies.variants import Setup, Variant
 from isoflop.studies.work import Inputs
 from isoflop.tasks.description import as_source
@@ -45,6 +46,14 @@ class PlannedRun:
     micro_batch: int
     devices: int
     swept: dict[str, Value]
+    # These are None unless FLOPs are counted as in the ELECTRA paper.
+    papers_steps: int | None = None  # of the paper's own run, if this one repeats it
+    matmul_flops: float | None = None  # the real products in `steps`
+    matmul_steps: int | None = None  # what the budget would buy in real products
+
+    @property
+    def label(self) -> Text:
+        return Text(qualified(self.arm, describe(self.swept)))
 
 
 @dataclass(frozen=True)
@@ -55,7 +64,7 @@ class Plan:
     tasks: list[str]
     runs: list[PlannedRun]  # each is run once per seed; a tuned one is shown with its first trial's settings
     pretraining_runs: int  # with the tuning trials, and counting once those that cells share
-    total_flops: float  # of those
+    total_flops: float  # of those, with each shared trunk once
     trials: int
     tuned: list[str]
     controls: int
@@ -63,13 +72,12 @@ class Plan:
 
     def __rich__(self) -> Group:
         headings = ("budget", "FLOPs", "steps", "tokens", "epochs", "params", "memory\nper device", "micro-\nbatch")
-        columns = (Column(name, justify="right", no_wrap=True) for name in headings)
-        runs = Table(Column("arm", overflow="fold"), *columns, box=box.SIMPLE_HEAD, padding=0)
+        runs = _table(headings)
         for run in self.runs:
             sizes = (format_flops(run.budget), format_flops(run.flops), f"{run.steps:,}", format_flops(run.tokens))
             epochs = "?" if run.epochs is None else f"{run.epochs:,.2f}"
             needs = (f"{run.parameters / 1e6:,.2f}M", f"{run.memory_bytes / 1e9:,.2f} GB", str(run.micro_batch))
-            runs.add_row(Text(qualified(run.arm, describe(run.swept))), *sizes, epochs, *needs)
+            runs.add_row(run.label, *sizes, epochs, *needs)
         arms = (Column(Text(arm), overflow="fold") for arm in dict.fromkeys(run.arm for run in self.runs))
         differences = Table("The arms differ in", *arms, box=box.SIMPLE_HEAD)
         for key, values in self.differences.items():
@@ -84,7 +92,32 @@ class Plan:
             f"{format_flops(self.total_flops)} FLOPs in all ({self.convention} count), and {controls}.{tuning} "
             f"Tasks: {', '.join(self.tasks) or 'none'}."
         )
-        return Group(Text(summary), runs, *([differences] if self.differences else []))
+        counts = self._both_counts() if self.convention == "electra" else []
+        return Group(Text(summary), runs, *counts, *([differences] if self.differences else []))
+
+    def _both_counts(self) -> list[Table | Text]:
+        headings = (
+            "budget",
+            "the paper's\nsteps",
+            "steps by\nits count",
+            "their real\nproducts",
+            "steps at\nequal products",
+        )
+        table = _table(headings)
+        for run in self.runs:
+            papers, equal = (f"{steps:,}" if steps else "-" for steps in (run.papers_steps, run.matmul_steps))
+            products = format_flops(run.matmul_flops or 0)
+            table.add_row(run.label, format_flops(run.budget), papers, f"{run.steps:,}", products, equal)
+        note = (
+            f"The ELECTRA paper ({CREDIT}) counts a backward pass as one forward pass, and a look-up as a dense "
+            "product. The last column is what `convention=matmul` runs."
+        )
+        return [Text(note), table]
+
+
+def _table(headings: Sequence[str]) -> Table:
+    columns = (Column(name, justify="right", no_wrap=True) for name in headings)
+    return Table(Column("arm", overflow="fold"), *columns, box=box.SIMPLE_HEAD, padding=0)
 
 
 def plan(
@@ -104,13 +137,13 @@ def plan(
         budgets, cells = planner.budgets, jobs.cells(asked)
         budgets.check()
         runs = [planner.run(variant, budget) for budget in asked.budgets or (None,) for variant in asked.trained]
-        spent = [budgets.buy(slot.setup, slot.budget).flops for slot in jobs.pretrainings(asked, cells)]
+        spent = (len(jobs.pretrainings(asked, cells)), budgets.spent())
         firsts = {variant.arm: variant.setups[0] for variant in reversed(asked.trained)}
         configs = {variant.arm: budgets.fitted(firsts[variant.arm]) for variant in asked.trained}
     tuned = list(keys_of(setup.tuned for setup in asked.setups))
     varied = {*map(bare, tuned), *map(bare, keys_of(variant.swept for variant in asked.trained))}
     differences = {key: values for key, values in _differences(configs).items() if key not in varied}
-    counts = (len(spent), sum(spent), len(jobs.trials(asked, cells)), tuned, len(asked.variants) - len(asked.trained))
+    counts = (*spent, len(jobs.trials(asked, cells)), tuned, len(asked.variants) - len(asked.trained))
     return Plan(asked.name, asked.convention, asked.seeds, names, runs, *counts, differences)
 
 
@@ -132,9 +165,16 @@ class _Planner:
         memory = inputs.once(("memory", step, execution), lambda: plan_memory(step, execution))
         sizes = (bought.flops, steps, steps * config.batch * config.length, epochs)
         needs = (price.parameters, price.trained_parameters, memory.bytes, memory.state_bytes, memory.micro_batch)
-        return PlannedRun(
-            variant.arm, self.budgets.nominal(variant, budget), *sizes, *needs, memory.devices, variant.swept
-        )
+        nominal = self.budgets.nominal(variant, budget)
+        run = PlannedRun(variant.arm, nominal, *sizes, *needs, memory.devices, variant.swept)
+        if config.convention != "electra":
+            return run
+        record = to_record(config)
+        record["objective"]["name"] = type(config.objective).__name__
+        papers = next((point.steps for point in points_of(record, nominal)), None)
+        products = replace(step, convention="matmul").price.flops
+        equal = int(budget / products) if budget else None
+        return replace(run, papers_steps=papers, matmul_flops=steps * products, matmul_steps=equal)
 
     def _fitted(self, setup: Setup) -> PretrainConfig:
         if self._has_corpus(setup):

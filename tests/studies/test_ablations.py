@@ -12,6 +12,7 @@ from isoflop.studies.manifest import describe, read_manifest, write_manifest
 from isoflop.studies.report import report
 from isoflop.studies.report.ablations import ablation_tables
 from isoflop.studies.report.comparisons import between_arms, verdict
+from isoflop.studies.report.content import build_document
 from isoflop.studies.results import read_results
 
 AWKWARD = "=1+1 <b> | $\\x$ 5% #{~^}"
@@ -48,8 +49,8 @@ def test_differences_are_paired_with_the_first_value_at_the_same_other_settings(
     low, high = test.confidence_interval()
     assert [row[:3] for row in rates.rows[2:4]] == [["mlm (batch=16)", "1e13", rate] for rate in "12"]
     # Of the seven comparisons, the four between batches have lower p-values.
-    assert rates.rows[3][-2:] == [f"{50 * (low + high):+.1f} ± {50 * (high - low):.1f}", f"{3 * test.pvalue:.3f}"]
-    assert [row[-2] for row in batches.rows] == 2 * ["", "+0.8 ± 0.0", "+2.4 ± 0.0"]
+    assert rates.rows[3][-3:-1] == [f"{50 * (low + high):+.1f} ± {50 * (high - low):.1f}", f"{3 * test.pvalue:.3f}"]
+    assert [row[-3] for row in batches.rows] == 2 * ["", "+0.8 ± 0.0", "+2.4 ± 0.0"]
 
 
 def test_arms_meet_only_at_the_same_point_and_a_reversal_is_told(swept_study):
@@ -65,6 +66,28 @@ def test_settings_that_change_together_are_one_series(swept_study):
     shapes = [("mlm", {"model.layers": layers, "model.width": 32 * layers}) for layers in (1, 2, 4)]
     table = ablation_tables(read_results(swept_study(shapes, lambda *_: 0.7)))["ablation-model.layers"]
     assert [row[:4] for row in table.rows] == [["mlm", "1e13", str(n), str(32 * n)] for n in (1, 2, 4)]
+
+
+def test_the_best_size_is_marked_at_each_budget_and_an_edge_is_told(swept_study, edit_json):
+    shapes = [("mlm", {"model.width": 32 * layers, "model.layers": layers}) for layers in (4, 1, 2)]
+    study = swept_study(shapes, lambda _, width, layers, seed: 0.7 - abs(layers - 2) / 50, budgets=(1e13, 4e13))
+    assert "edge" not in verdict(read_results(study))
+    for seed in range(3):
+        edit_json(study / f"1-1-{seed}/0-0/result.json", metrics={"accuracy": 0.8})
+    document = build_document(read_results(study), {})
+    (table,) = (table for table in document.sections if table.title.startswith("Ablation"))
+    assert [(row[1], row[2], row[-1]) for row in table.rows if row[-1]] == [
+        ("1e13", "64", "best"), ("4e13", "128", "best: edge")
+    ]  # fmt: skip
+    assert document.verdict.endswith("; the best size at 4e13 FLOPs lies at the sweep's edge.")
+
+
+def test_presets_are_ordered_by_what_a_token_costs(swept_study, edit_json):
+    study = swept_study([("mlm", {"model": name}) for name in "abc"], lambda _, name, seed: 0.7 + (name == "a") / 10)
+    for tokens, note in [((200, 100, 300), "best"), ((100, 200, 300), "best: edge")]:
+        for index, count in enumerate(tokens, 1):
+            edit_json(study / f"{index}-0-0/result.json", tokens=count)
+        assert [row[-1] for row in ablation_tables(read_results(study))["ablation-model"].rows] == [note, "", ""]
 
 
 def test_values_stay_text_and_old_ablations_are_removed(swept_study, tmp_path):

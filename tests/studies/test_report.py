@@ -11,8 +11,10 @@ from rich.console import Console
 
 from isoflop.studies.report import formats, report
 from isoflop.studies.report.content import build_document
+from isoflop.studies.report.multipliers import multiplier_table
 from isoflop.studies.report.tables import task_table
 from isoflop.studies.results import read_results
+from isoflop.tasks.glue import PAPER_TASKS
 
 AWKWARD = "=1+1 <b>[/red] *a* | $\\frac$ _b_ &amp; 5% #{~^} `c`"
 
@@ -34,15 +36,15 @@ def test_a_half_finished_study_gives_every_file_and_drops_no_run(synthetic_study
     shutil.rmtree(study / "2-1-0")
     result = report(study)
 
-    figures = {f"{name}.{kind}" for name in ("score", "loss") for kind in ("png", "pdf")}
+    figures = {f"{name}.{kind}" for name in ("score", "hours", "loss") for kind in ("png", "pdf")}
     assert {path.name for path in result.folder.iterdir()} == {
-        "results.csv", "report.md", "report.html", "table.tex", *figures
+        "results.csv", "report.md", "report.html", "table.tex", "multipliers.tex", *figures
     }  # fmt: skip
     assert result.verdict.endswith("; 1 run diverged and 2 runs had not finished.")
     page, markdown = ((result.folder / name).read_text() for name in ("report.html", "report.md"))
     for text in (page, markdown, " ".join(printed(result).split())):
         assert all(part in text for part in (result.verdict, "75.0 ± 5.0", "2 of 3", "diverged", "pending"))
-    assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 2
+    assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 3
 
     rows = [row for row in score_rows(result.folder) if row["main"] == "True"]
     assert len(rows) == 15
@@ -81,13 +83,30 @@ def test_names_stay_text_in_every_format(synthetic_study):
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex and booktabs")
-def test_the_latex_table_compiles(synthetic_study, tmp_path):
-    study = synthetic_study(lambda *key: key[2] / 10, arms=["[a]", "*b", AWKWARD], tasks=[AWKWARD])
+def test_the_latex_tables_compile(synthetic_study):
+    letters = "".join(map(chr, [*range(1, 0x400), 0x4E2D, 0x1F600]))
+    arms = ["[a]", "*b", AWKWARD, r"\end{table}\input{missing} ^^5c", "λ=50", letters]
+    study = synthetic_study(lambda _, budget, seed, *__: budget / 1e14 + seed / 99, arms=arms, budgets=(1e13, 4e13))
     shutil.rmtree(study / "1-0-0")
-    table = formats.latex(task_table(read_results(study)))
-    paper = rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{table}\end{{document}}"
-    (tmp_path / "paper.tex").write_text(paper)
-    subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], cwd=tmp_path, check=True, stdin=subprocess.DEVNULL)
+    results = read_results(study)
+    assert "Missing character" not in compiled(study, task_table(results), multiplier_table(results))
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex and booktabs")
+def test_the_papers_tables_fit_the_page(synthetic_study):
+    shape = {"arms": ["mlm", "all_tokens_mlm"], "budgets": (8.9e16, 1.4e18), "tasks": PAPER_TASKS}
+    study = synthetic_study(lambda arm, budget, seed, *_: 0.6 + budget / 1e19 + len(arm) * seed / 999, **shape)
+    results = read_results(study)
+    assert "Overfull" not in compiled(study, task_table(results), multiplier_table(results))
+
+
+def compiled(folder, *tables):
+    """LaTeX's log."""
+    body = "".join(map(formats.latex, tables))
+    paper = rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{body}\end{{document}}"
+    (folder / "paper.tex").write_text(paper, encoding="utf-8")
+    subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], cwd=folder, check=True, stdin=subprocess.DEVNULL)
+    return (folder / "paper.log").read_text(encoding="latin-1")
 
 
 def test_ten_tasks_are_whole_at_80_columns(synthetic_study):

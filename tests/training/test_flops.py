@@ -30,6 +30,16 @@ def test_the_papers_runs(model, objective):
     assert isoflop.flops(model, objective)["flops"] == pytest.approx(products, rel=1e-2)
 
 
+@pytest.mark.slow
+def test_the_papers_other_objectives_are_priced_from_its_terms():
+    def per_step(objective):
+        return isoflop.flops("electra-base", objective, {"convention": "electra", "model.layers": 1})["flops_per_step"]
+
+    words, binary = 2 * 768 * (30522 + 768) + 14 * 768 + 7 * 30522, 2 * 768**2 + 11 * 768
+    extra = {"electra_15": 0, "replace_mlm": 0.15625 * words - binary, "all_tokens_mlm": words}
+    assert {name: (per_step(name) - per_step("rtd")) / (2 * 256 * 512) for name in extra} == extra
+
+
 def closed_form(model, length, mask_rate, muon):
     """The FLOPs of one example, and of the optimiser, for each architecture's usual objective."""
     width, inner, table = model.width, model.feed_forward_width, model.table_width

@@ -7,11 +7,13 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
 from isoflop.files import as_path, remove, write_bytes
+from isoflop.studies.published import published_points
 from isoflop.studies.report import formats
 from isoflop.studies.report.ablations import ablation_tables
 from isoflop.studies.report.content import build_document
 from isoflop.studies.report.document import Document
 from isoflop.studies.report.figures import NAMES, draw_figures
+from isoflop.studies.report.multipliers import multiplier_table
 from isoflop.studies.report.scores_csv import scores_csv
 from isoflop.studies.report.tables import task_table
 from isoflop.studies.results import read_results
@@ -39,14 +41,17 @@ class Report:
 def report(study_folder: Path | str) -> Report:
     """Writes `report/` in the study's folder. Raises UserError if the arms cannot fairly be compared."""
     results, folder = read_results(as_path(study_folder)), as_path(study_folder) / "report"
-    pictures, ablations = draw_figures(results), ablation_tables(results)
-    document = build_document(results, pictures)
+    published = published_points(as_path(study_folder), results)
+    pictures, tables = draw_figures(results, published), ablation_tables(results)
+    if (multipliers := multiplier_table(results)).rows:
+        tables["multipliers"] = multipliers
+    document = build_document(results, pictures, published)
     texts = {
         "results.csv": scores_csv(results),
         "report.md": formats.markdown(document),
         "report.html": formats.html_page(document),
         "table.tex": formats.latex(task_table(results)),
-        **{f"{name}.tex": formats.latex(table) for name, table in ablations.items()},
+        **{f"{name}.tex": formats.latex(table) for name, table in tables.items()},
     }
     files = {name: text.encode() for name, text in texts.items()}
     for name, picture in pictures.items():

@@ -1,6 +1,5 @@
 """A figure for each swept setting."""
 
-import textwrap
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
@@ -8,13 +7,18 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from isoflop.studies.manifest import CONTROL, Value, format_flops, format_value
+from isoflop.studies.published import CREDIT, Published
 from isoflop.studies.report.ablations import LOSS_CAUTION
 from isoflop.studies.report.document import Picture
 from isoflop.studies.report.drawing import (
+    BEST,
     GREY,
     MOST_PANELS,
+    PUBLISHED,
+    PUBLISHED_CAPTION,
     Look,
     draw_mean,
+    label_ticks,
     left_out,
     legend,
     look,
@@ -22,7 +26,7 @@ from isoflop.studies.report.drawing import (
     picture,
     strongest,
 )
-from isoflop.studies.report.series import all_series, file_name, measured
+from isoflop.studies.report.series import all_series, are_numbers, best_group, file_name, measured
 from isoflop.studies.results import Results
 
 CAPTION = (
@@ -31,13 +35,13 @@ CAPTION = (
 )
 
 
-def ablation_pictures(results: Results) -> Iterator[Picture]:
+def ablation_pictures(results: Results, published: Published) -> Iterator[Picture]:
     for key in results.swept:
         if any(measured(results, group) for group in results.groups if key in group.swept):
-            yield _picture(results, key)
+            yield _picture(results, key, published)
 
 
-def _picture(results: Results, key: str) -> Picture:
+def _picture(results: Results, key: str, published: Published) -> Picture:
     """A panel for each budget, and a line for each arm at each value of the other settings."""
     tasks, series = results.manifest.tasks, all_series(results, key)
     level = [group for group in results.groups if key not in group.swept]
@@ -61,18 +65,24 @@ def _picture(results: Results, key: str) -> Picture:
     values = list(dict.fromkeys(group.swept[key] for _, group in members))
     budgets = results.budgets[-MOST_PANELS:] if results.manifest.budgeted else [None]
     figure, areas = panels(len(budgets))
+    marks: dict[str, Look] = {}
     for axes, budget in zip(areas, budgets, strict=True):
         places = _place(axes, values, crowded=len(areas) > 1)
         gap = np.diff(list(places.values())).min() if len(places) > 1 else 1
         drawn = [each for each in series if each.name in styles and each.budget in (0, budget)]
         for index, each in enumerate(drawn):
             style, step = styles[each.name], 0.3 * gap / len(drawn)
-            line = []
+            line, (best, _) = [], best_group(results, key, each)
             for value in (value for value in places if value in each.groups):
-                position = places[value] + step * (index - (len(drawn) - 1) / 2)
-                seeds = list(measured(results, each.groups[value]).values())
+                position, group = places[value] + step * (index - (len(drawn) - 1) / 2), each.groups[value]
+                seeds = list(measured(results, group).values())
                 line.append((position, draw_mean(axes, position, position + 0.4 * step, seeds, style["color"])))
-            joined: Look = {} if _are_numbers(values) else {"linestyle": ""}
+                if group is best:
+                    axes.plot(*line[-1], **marks.setdefault("best mean", BEST))
+                if group in published:
+                    star = marks.setdefault(CREDIT, PUBLISHED) | {"color": style["color"]}
+                    axes.plot(position, published[group].score, **star)
+            joined: Look = {} if are_numbers(values) else {"linestyle": ""}
             axes.plot(*zip(*line, strict=True), linewidth=1.5, **style | joined)
         for group in level:
             if group.name in styles and group.budget in (0, budget or group.budget) and measured(results, group):
@@ -85,25 +95,19 @@ def _picture(results: Results, key: str) -> Picture:
     alone = len(areas) == 1
     (areas[0].set_xlabel if alone else figure.supxlabel)(key, fontsize=9)
     (areas[0].set_ylabel if alone else figure.supylabel)("Score" if tasks else "Validation loss", fontsize=9)
-    legend(figure, list(styles.items()))
+    legend(figure, [*styles.items(), *marks.items()])
     caption = CAPTION + left_out(len(names), len(overall)) + ("" if tasks else f" {LOSS_CAUTION}")
+    caption += PUBLISHED_CAPTION * (CREDIT in marks)
     return picture(figure, file_name(key), f"{'Score' if tasks else 'Validation loss'} against {key}", caption)
 
 
 def _place(axes: Axes, values: Sequence[Value], crowded: bool) -> dict[Value, float]:
     """Each value's position, from left to right. Numbers that span a factor of 8 go by their logarithm."""
     positions = np.arange(len(values), dtype=float)
-    if _are_numbers(values):
+    if are_numbers(values):
         values = sorted(values)  # type: ignore[type-var]
         positions = np.array(values, float)
         positions = np.log(positions) if 0 < 8 * positions[0] <= positions[-1] else positions
-    labels = [textwrap.fill(format_value(value), 20) for value in values]
-    stride = len(values) // 13 + 1 if _are_numbers(values) else 1
-    tight = sum(map(len, labels[::stride])) > (20 if crowded else 50)
-    slant: Look = {"rotation": 35, "ha": "right"} if tight else {}
-    axes.set_xticks(positions[::stride], labels[::stride], **slant)
+    stride = len(values) // 13 + 1 if are_numbers(values) else 1
+    label_ticks(axes, positions[::stride].tolist(), list(map(format_value, values[::stride])), 20 if crowded else 50)
     return dict(zip(values, positions.tolist(), strict=True))
-
-
-def _are_numbers(values: Sequence[Value]) -> bool:
-    return not any(isinstance(value, str | bool) for value in values)

@@ -7,9 +7,11 @@ from functools import partial
 from itertools import combinations
 
 from isoflop.studies.manifest import CONTROL, format_flops
-from isoflop.studies.report.series import all_series
+from isoflop.studies.report.series import all_series, best_group, leading_keys
 from isoflop.studies.results import UNFINISHED, Group, Results
 from isoflop.studies.statistics import ALPHA, Estimate, holm, paired_difference
+
+SIZE_KEYS = ("model", "model.width", "model.layers", "model.feed_forward_width")
 
 
 @dataclass(frozen=True)
@@ -147,7 +149,7 @@ def _evidence(comparison: Comparison) -> str:
     assert difference is not None and difference.margin is not None
     gap = comparison.lead(comparison.winner or comparison.first.name)
     low, high = gap - difference.margin, gap + difference.margin
-    evidence = f"{100 * gap:+.1f} points, 95% interval {100 * low:+.1f} to {100 * high:+.1f}, {difference.n} seeds"
+    evidence = f"{100 * gap:+z.1f} points, 95% interval {100 * low:+.1f} to {100 * high:+.1f}, {difference.n} seeds"
     if comparison.winner:
         return evidence
     correction = "" if low <= 0 <= high else f", but p = {comparison.adjusted_p:.2g} after Holm's correction"
@@ -166,6 +168,10 @@ def _caveat(results: Results) -> str:
     searches = results.manifest.searches.values()
     if edges := sum(bool(search.winner and search.edges(search.winner)) for search in searches):
         parts.append(f"{edges} of {len(searches)} tuning winners {'lies' if edges == 1 else 'lie'} at the grid's edge")
+    sized = [key for key in leading_keys(results) if key in SIZE_KEYS]
+    bests = [best_group(results, key, series) for key in sized for series in all_series(results, key)]
+    if budgets := sorted({best.budget for best, at_edge in bests if best and at_edge}):
+        parts.append(f"the best size at {listing(map(format_flops, budgets))} FLOPs lies at the sweep's edge")
     return f"; {listing(parts)}" if parts else ""
 
 

@@ -3,19 +3,24 @@
 from collections.abc import Mapping
 
 from isoflop.studies.manifest import format_flops
+from isoflop.studies.published import Published
 from isoflop.studies.report import tables
 from isoflop.studies.report.ablations import ablation_tables
 from isoflop.studies.report.comparisons import against_control, between_arms, listing, plural, verdict
 from isoflop.studies.report.document import Document, Picture, Table
+from isoflop.studies.report.multipliers import crossing_table, multiplier_table
+from isoflop.studies.report.series import file_name, leading_keys
 from isoflop.studies.report.trials import trial_table, winner_table
 from isoflop.studies.results import Results
 
 
-def build_document(results: Results, pictures: Mapping[str, Picture]) -> Document:
+def build_document(results: Results, pictures: Mapping[str, Picture], published: Published | None = None) -> Document:
     tasks = results.manifest.tasks
     sections: list[Table | Picture | None] = [pictures.get("score"), tables.task_table(results)] if tasks else []
-    for name, table in ablation_tables(results).items():
-        sections += [table, pictures.get(name)]
+    sections += [tables.published_table(results, published or {}), multiplier_table(results), crossing_table(results)]
+    ablations = ablation_tables(results)
+    for name in map(file_name, leading_keys(results)):
+        sections += [ablations[name], pictures.get(name)]
     sections.append(winner_table(results))
     if tasks:
         arms, control = between_arms(results), against_control(results)
@@ -33,6 +38,7 @@ def build_document(results: Results, pictures: Mapping[str, Picture]) -> Documen
     sections += [
         trial_table(results),
         tables.compute_table(results),
+        pictures.get("hours"),
         tables.shortfall_table(results),
         pictures.get("loss"),
         pictures.get("diagnostics"),

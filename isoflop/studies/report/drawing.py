@@ -2,6 +2,7 @@
 
 import io
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from isoflop.studies.published import CREDIT
 from isoflop.studies.report.document import Picture
 from isoflop.studies.statistics import estimate
 
@@ -34,12 +36,16 @@ MOST_LINES, MOST_PANELS = 12, 18
 
 Look = dict[str, Any]
 
+HOLLOW: Look = {"linestyle": "", "markerfacecolor": "none", "color": "black", "zorder": 4}
+PUBLISHED, BEST = HOLLOW | {"marker": "*", "markersize": 11}, HOLLOW | {"marker": "o", "markersize": 11}
+PUBLISHED_CAPTION = f" Stars are the ELECTRA paper's scores ({CREDIT})."
+
 
 def picture(figure: Figure, name: str, title: str, caption: str) -> Picture:
     png, pdf = io.BytesIO(), io.BytesIO()
     figure.savefig(png, format="png")
     figure.set_layout_engine("none")  # laying out takes most of the time, and once is enough
-    figure.savefig(pdf, format="pdf")
+    figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})  # the same scores give the same file
     return Picture(title, caption, name, png.getvalue(), pdf.getvalue())
 
 
@@ -59,6 +65,13 @@ def legend(figure: Figure, entries: Sequence[tuple[str, Look]]) -> None:
     columns = max(1, min(len(labels), int(figure.get_figwidth() * 13 / (max(map(len, labels)) + 5))))
     figure.set_figheight(figure.get_figheight() + 0.18 * ((len(labels) - 1) // columns))
     figure.legend([Line2D([], [], **style) for _, style in entries], labels, loc="outside upper center", ncols=columns)
+
+
+def label_ticks(axes: Axes, positions: Sequence[float], labels: Sequence[str], room: int) -> None:
+    """Slants the labels if together they are longer than `room` characters."""
+    labels = [textwrap.fill(label, 22) for label in labels]
+    slant: Look = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if sum(map(len, labels)) > room else {}
+    axes.set_xticks(positions, labels, **slant)
 
 
 def draw_mean(axes: Axes, position: float, beside: float, values: Sequence[float], colour: str) -> float:

@@ -21,12 +21,20 @@ PAGE_WIDTH, PAPER_WIDTH = 110, 88
 TERMINAL_ROWS = 100
 # An underscore inside a word is not markup, and reads better left alone.
 MARKDOWN_SPECIALS = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
+GREEK = (
+    "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon phi chi psi "
+    "omega"
+)
 LATEX_ESCAPES = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {character: f"{{{character}}}" for character in "[]*"}  # at the start of a row, arguments of the last `\\`
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "–": "--"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "–": "--", "−": "$-$", "×": r"$\times$"}
+    | {"≤": r"$\leq$", "≥": r"$\geq$", '"': r"\texttt{\char34}"}
+    | {letter: f"$\\{name}$" for letter, name in zip("αβγδεζηθικλμνξπρστυφχψω", GREEK.split(), strict=True)}
 )
+# pdfLaTeX stops at a character that its default fonts lack, so there it gets the code point. XeTeX and LuaTeX do not.
+BEYOND_PDFLATEX = re.compile("[^ -~À-ÏÑ-ÖØ-Ýß-ïñ-öø-ýÿĆćČčĚěĞğİıŁłŃńŐőŒœŘřŚśŞşŠšŰűŹ-ž]")
 
 
 def terminal(document: Document, width: int) -> Iterator[RenderableType]:
@@ -136,7 +144,8 @@ def _tabular(table: Table) -> str:
 
 
 def _escape_latex(text: str) -> str:
-    return _one_line(text).translate(LATEX_ESCAPES)
+    escaped = _one_line(text).translate(LATEX_ESCAPES)
+    return BEYOND_PDFLATEX.sub(lambda it: rf"{{\ifdefined\Umathchar {it[0]}\else U+{ord(it[0]):04X}\fi}}", escaped)
 
 
 def _one_line(text: str) -> str:

@@ -1,7 +1,9 @@
 """A sweep, read along one of its settings."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from isoflop.studies.manifest import Value, describe, qualified
 from isoflop.studies.results import Group, Results
@@ -37,6 +39,42 @@ def companions(results: Results, key: str) -> list[str]:
         return len(pairs) == len(dict(pairs)) and len(set(dict(pairs).values())) > 1
 
     return [other for other in results.swept if other != key and follows(other)]
+
+
+def leading_keys(results: Results) -> list[str]:
+    """The swept settings, less those that follow from an earlier one."""
+    following = [companions(results, key) for key in results.swept]
+    return [key for index, key in enumerate(results.swept) if not any(key in keys for keys in following[:index])]
+
+
+def best_group(results: Results, key: str, series: Series) -> tuple[Group | None, bool]:
+    """That with the best mean, and whether no lower, or no higher, value has one. Nothing lies below 0."""
+    sign, keys = 1 if results.manifest.tasks else -1, [key, *companions(results, key)]
+    same_loss = all(each.startswith(("model.", "optimizer.", "batch")) and "vocabulary" not in each for each in keys)
+    groups = {value: group for value, group in series.groups.items() if measured(results, group)}
+    if len(groups) < 2 or series.budget == 0 or not (results.manifest.tasks or same_loss):
+        return None, False
+    means = {value: sign * fmean(measured(results, group).values()) for value, group in groups.items()}
+    best = max(means, key=means.__getitem__)
+    if key == "model":  # a name, so its size is what a token costs
+        costs = {value: _flops_per_token(group) for value, group in groups.items()}
+        return groups[best], costs[best] in (min(costs.values()), max(costs.values()))
+    ends = (min(means), max(means)) if are_numbers(list(means)) else ()  # type: ignore[type-var]
+    return groups[best], best != 0 and best in ends
+
+
+def _flops_per_token(group: Group) -> float:
+    return next(cell.flops / cell.result["tokens"] for cell in group.cells if cell.state == "finished")
+
+
+def are_numbers(values: Sequence[Value]) -> bool:
+    return not any(isinstance(value, str | bool) for value in values)
+
+
+def device_hours(group: Group) -> float:
+    """The mean of the finished pre-training runs that have recorded theirs, or else 0."""
+    hours = [cell.device_hours for cell in group.cells if cell.state == "finished"]
+    return fmean(list(filter(None, hours)) or [0])
 
 
 def measured(results: Results, group: Group) -> dict[int, float]:

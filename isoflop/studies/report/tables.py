@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from isoflop.studies.manifest import CONTROL, TaskEntry, format_flops, qualified
+from isoflop.studies.published import CREDIT, Published
 from isoflop.studies.report.comparisons import Comparison, listing, plural
 from isoflop.studies.report.document import Table
 from isoflop.studies.results import Group, Results
@@ -31,6 +32,19 @@ def task_table(results: Results) -> Table:
         f"pre-training seeds. FLOPs are for pre-training alone ({results.manifest.convention} convention)."
     )
     return Table("Scores", caption, ["Arm", "FLOPs", "n", "Score", *(task.name for task in tasks)], rows)
+
+
+def published_table(results: Results, published: Published) -> Table:
+    rows = [
+        [*_label(group), interval(estimate(group.scores(results.manifest.tasks).values())), f"{it.score}", it.source]
+        for group, it in published.items()
+    ]
+    caption = (
+        f"GLUE dev scores from the ELECTRA paper ({CREDIT}), for the runs that have its model, objective, budget and "
+        "fine-tuning. Each of its scores is the median of 10 fine-tunes of one model. The corpus is not checked: "
+        "the paper's was Wikipedia and BooksCorpus, and XLNet's data for the large models."
+    )
+    return Table("Beside the paper", caption, ["Arm", "FLOPs", "Ours", "Published", "Source"], rows)
 
 
 def comparison_table(title: str, comparisons: Sequence[Comparison]) -> Table:
@@ -138,10 +152,12 @@ def _label(group: Group) -> list[str]:
 
 
 def _pair_label(pair: Comparison) -> list[str]:
-    first, second = pair.first, pair.second
+    return [pair_name(pair.first, pair.second), format_flops(pair.first.budget)]
+
+
+def pair_name(first: Group, second: Group) -> str:
     alike = second.arm == CONTROL or first.plan.qualifier == second.plan.qualifier
-    name = qualified(f"{first.arm} − {second.arm}", first.plan.qualifier) if alike else f"{first.name} − {second.name}"
-    return [name, format_flops(first.budget)]
+    return qualified(f"{first.arm} − {second.arm}", first.plan.qualifier) if alike else f"{first.name} − {second.name}"
 
 
 def _spreads(group: Group, tasks: Sequence[TaskEntry]) -> list[str]:
