@@ -29,7 +29,7 @@ _HOMES = {
     "bundle": "studies.bundle",
     "restore": "studies.bundle",
     "status": "studies.status",
-    "report": "studies.report",
+    "report": "studies.bundle",
 }
 __all__ = list(_HOMES)
 

@@ -4,7 +4,7 @@ import logging
 import os
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -56,8 +56,6 @@ def bundle(folder: str | Path, out: str | Path, weights: bool = False, study: st
 
     `study` is the study's file or shipped name, for a folder that has no record of it.
     """
-    from isoflop.studies.report import report  # `run` has no need of matplotlib
-
     folder, out = as_path(folder), as_path(out)
     if not is_bundle(out):
         require_unused(out)
@@ -76,22 +74,30 @@ def bundle(folder: str | Path, out: str | Path, weights: bool = False, study: st
     if not contents.source:
         logger.warning(f"{folder} has no record of its study file, so the bundle lacks it. Name it with --study.")
 
-    with unpacked(contents) as scratch:  # the report refuses what cannot be compared, before anything is written
-        written = report(scratch)
-        files = {f"report/{path.name}": path.read_bytes() for path in written.folder.iterdir()}
-    files = {name: content for name, content in files.items() if not name.endswith(LEFT_OUT)}
-    files["report/.gitignore"] = "".join(f"*{suffix}\n" for suffix in LEFT_OUT).encode()
-    if code:
-        files[Path(contents.source["file"]).name] = Scrubber().code(code).encode()
+    written, files = _report(contents)  # refuses what cannot be compared, before anything is written
     if is_bundle(out):
         write_bundle(out, contents)
     else:
         with new_folder(out) as partial:
             write_bundle(partial, contents)
-    _write_files(out, files)
+    if code:
+        write_bytes(out / Path(contents.source["file"]).name, Scrubber().code(code).encode())
+    _replace_report(out, {name: content for name, content in files.items() if not name.endswith(LEFT_OUT)})
     for name in contents.curves.keys() & originals.keys() if weights else ():
         _copy_weights(RunFolder(folder / originals[name]), contents, name, out)
     return Bundle(out, sum(map(contents.has_ended, contents.runs)), written.complete)
+
+
+def report(study_folder: str | Path) -> "Report":
+    """Writes `report/` in a study's folder or a bundle. Raises UserError if the arms cannot fairly be compared."""
+    from isoflop.studies.report import report as report_study  # `run` with a launcher has no need of matplotlib
+
+    folder = as_path(study_folder)
+    if not is_bundle(folder):
+        return report_study(folder)
+    written, files = _report(read_bundle(folder))
+    _replace_report(folder, files)
+    return replace(written, folder=folder / "report")
 
 
 def restore(bundle_folder: str | Path, study_folder: str | Path) -> int:
@@ -180,15 +186,22 @@ def _gather(folder: Path, source: Record) -> tuple[Contents, dict[str, str]]:
     return Contents(published, source, runs, curves), originals
 
 
-def _write_files(out: Path, files: Mapping[str, bytes]) -> None:
+def _report(contents: Contents) -> tuple["Report", dict[str, bytes]]:
+    with unpacked(contents) as scratch:
+        written = report(scratch)
+        files = {path.name: path.read_bytes() for path in written.folder.iterdir()}
+    return written, files | {".gitignore": "".join(f"*{suffix}\n" for suffix in LEFT_OUT).encode()}
+
+
+def _replace_report(out: Path, files: Mapping[str, bytes]) -> None:
     from isoflop.studies.report.figures import NAMES
 
     (out / "report").mkdir(exist_ok=True)
     for path in list((out / "report").iterdir()):
-        if NAMES.fullmatch(path.name) or path.name == "report.html":  # they would be out of date
+        if path.name not in files and (NAMES.fullmatch(path.name) or path.name == "report.html"):  # out of date
             remove(path)
     for name, content in files.items():
-        write_bytes(out / name, content)
+        write_bytes(out / "report" / name, content)
 
 
 def _copy_weights(run: RunFolder, contents: Contents, name: str, out: Path) -> None:

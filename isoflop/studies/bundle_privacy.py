@@ -48,7 +48,7 @@ class Scrubber:
         if found["public"]:
             return found[0]
         if found[0] not in self._labels:
-            *_, parent, last = ["", "", *found[0].rstrip("/").split("/")]
+            parent, last = f"/{found[0]}".rstrip("/").split("/")[-2:]
             is_named = self._last_names and parent not in ("", "home", "Users")
             label = base = f".../{self._anonymous(last) if is_named else 'path'}"
             while label in self._labels.values():

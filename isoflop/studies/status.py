@@ -72,7 +72,8 @@ def run_state(run: RunFolder) -> str:
         return str(result["state"])
     if run.is_running():
         return "running"
-    return "pending" if run.config() is None else "interrupted"
+    is_waiting = (run.provenance() or {}).get("waiting")  # it has only been handed a smaller budget's trunk
+    return "pending" if run.config() is None or is_waiting else "interrupted"
 
 
 def finite(value: Any) -> float | None:

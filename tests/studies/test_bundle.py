@@ -49,12 +49,16 @@ def keep_cells(study, keep):
     write_manifest(study, replace(manifest, cells=tuple(filter(keep, manifest.cells))))
 
 
-def test_tables_and_status_are_rebuilt_from_the_bundle_alone_without_jax(synthetic_study, tmp_path):
+def test_tables_and_status_are_rebuilt_from_the_bundle_alone_without_jax(synthetic_study, tmp_path, edit_json):
     study, out = synthetic_study(), tmp_path / "bundle"
     (study / "2-0-2/result.json").unlink()
     shutil.rmtree(study / "2-0-2/0-0")
+    shutil.rmtree(study / "2-0-1/0-0")
+    (study / "2-0-1/result.json").unlink()
+    edit_json(study / "2-0-1/provenance.json", waiting=True)
     made = isoflop.bundle(study, out)
-    assert (made.runs, made.complete) == (13, False)
+    assert (made.runs, made.complete) == (11, False)
+    assert [run.state for run in isoflop.status(out)[-3:]] == ["finished", "pending", "interrupted"]
     assert isoflop.status(out) == isoflop.status(study)
     assert read_results(out).cells == read_results(study).cells
     assert read_results(out).cells[3].device_hours == 0.01
