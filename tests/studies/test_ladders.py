@@ -201,8 +201,8 @@ def test_further_seeds_rates_and_budgets_compile_and_read_nothing(write_study_fi
     study, out = write_study_file("config.sweep = {'optimizer.learning_rate': [2e-3, 5e-3]}"), tmp_path / "out"
     asked = design(study, sized(10, 22) | {"seeds": [0, 1], "tasks": toy / "tasks/tags"}, None, None)
     inputs = Inputs(asked, out / "data")
-    for stage, index in (("prepare", 0), ("pretrain", 2), ("finetune", 2)):  # the first ladder, after the controls
-        running.run_jobs(asked, out, stage, [index], inputs)
+    for stage, indices in {"prepare": [0], "pretrain": [2], "finetune": [0, 2]}.items():  # one control and one ladder
+        running.run_jobs(asked, out, stage, indices, inputs)
     for name in ("Corpus", "load_tasks"):
         monkeypatch.delattr(f"isoflop.studies.work.{name}")
     monkeypatch.delattr("isoflop.training.flops.traced_price")
