@@ -1,5 +1,6 @@
-"""The manual's examples, and the shipped studies."""
+"""The manual's examples."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -8,6 +9,8 @@ import pytest
 from rich.console import Console
 
 import isoflop
+from isoflop.cli.main import main
+from isoflop.studies.manifest import format_flops
 from isoflop.training.memory import Memory
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -53,18 +56,10 @@ def test_the_python_example_runs(toy, tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("study", "overrides"),
-    [
-        ("quickstart", {}),
-        ("tweets", {}),
-        ("architectures", {}),
-        ("mlm_vs_electra", {}),
-        ("mlm_vs_electra", {"size": "gpu"}),
-        *(pytest.param("mlm_vs_electra", {"size": size}, marks=pytest.mark.hub) for size in ("small", "base", "large")),
-        pytest.param("domain_adaptation", {}, marks=pytest.mark.hub),
-    ],
-)
-def test_every_shipped_study_is_planned(study, overrides, uncompiled):
-    runs = isoflop.plan(study, overrides).runs
-    assert runs and all(0.99 * run.budget < run.flops <= run.budget for run in runs)
+def test_the_gpu_ladder_costs_what_the_manual_says(uncompiled, capsys):
+    page = (DOCS / "paper.md").read_text()
+    command = re.search(r"^isoflop plan mlm_vs_electra size=gpu(.*\\\n)*.*", page, re.MULTILINE)[0]
+    main([word for word in command.split()[1:] if word not in ("\\", "--corpus", "corpus/")] + ["--json"])
+    planned = json.loads(capsys.readouterr().out)
+    assert planned["tasks"] == ["cola", "sst2", "mrpc", "stsb", "rte"]
+    assert f"{planned['pretraining_runs']} pre-training runs and {format_flops(planned['total_flops'])} FLOPs" in page

@@ -28,7 +28,7 @@ COUNTER_VERSION = 1
 
 MASKED = 20 / 128  # the paper's formula keeps this share of the positions, whatever the mask rate
 # For that formula: the share of the positions at which the backbone predicts a word, and whether it has a binary head.
-BACKBONE_HEADS = {
+BACKBONE_HEADS: dict[type, tuple[float, bool]] = {
     MaskedLM: (MASKED, False),
     ReplaceMLM: (MASKED, False),
     AllTokensMLM: (1, True),

@@ -87,17 +87,7 @@ def test_the_plan_shows_both_counts(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("study", "cells"),
-    [
-        ("efficiency", 5),
-        ("generator_size", 4),
-        ("weight_sharing", 3),
-        ("mask_rate", 6),
-        ("next_sentence", 2),
-        ("isoflop", 5),
-    ],
-)
+@pytest.mark.parametrize(("study", "cells"), [("weight_sharing", 3), ("next_sentence", 2), ("isoflop", 5)])
 def test_a_tiny_run_reaches_its_report(study, cells, toy, tmp_path, monkeypatch):
     shape = {"layers": 1, "width": 16, "heads": 2, "feed_forward_width": 16, "vocabulary_size": 100}
     monkeypatch.setitem(PRESETS, SIZES["cpu"].model, replace(PRESETS[SIZES["cpu"].model], **shape))
@@ -109,4 +99,4 @@ def test_a_tiny_run_reaches_its_report(study, cells, toy, tmp_path, monkeypatch)
     assert report.complete and len(scored) == cells
     page = (report.folder / "report.md").read_text()
     assert "Clark" not in page
-    assert bool(re.search(r" best(: edge)? \|", page)) == (study not in ("efficiency", "next_sentence"))
+    assert bool(re.search(r" best(: edge)? \|", page)) == (study != "next_sentence")

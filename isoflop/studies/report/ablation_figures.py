@@ -1,5 +1,6 @@
 """A figure for each swept setting."""
 
+import textwrap
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
@@ -18,7 +19,6 @@ from isoflop.studies.report.drawing import (
     PUBLISHED_CAPTION,
     Look,
     draw_mean,
-    label_ticks,
     left_out,
     legend,
     look,
@@ -108,6 +108,9 @@ def _place(axes: Axes, values: Sequence[Value], crowded: bool) -> dict[Value, fl
         values = sorted(values)  # type: ignore[type-var]
         positions = np.array(values, float)
         positions = np.log(positions) if 0 < 8 * positions[0] <= positions[-1] else positions
+    labels = [textwrap.fill(format_value(value), 20) for value in values]
     stride = len(values) // 13 + 1 if are_numbers(values) else 1
-    label_ticks(axes, positions[::stride].tolist(), list(map(format_value, values[::stride])), 20 if crowded else 50)
+    tight = sum(map(len, labels[::stride])) > (20 if crowded else 50)
+    slant: Look = {"rotation": 35, "ha": "right"} if tight else {}
+    axes.set_xticks(positions[::stride], labels[::stride], **slant)
     return dict(zip(values, positions.tolist(), strict=True))

@@ -2,7 +2,6 @@
 
 import io
 import math
-import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,13 +64,6 @@ def legend(figure: Figure, entries: Sequence[tuple[str, Look]]) -> None:
     columns = max(1, min(len(labels), int(figure.get_figwidth() * 13 / (max(map(len, labels)) + 5))))
     figure.set_figheight(figure.get_figheight() + 0.18 * ((len(labels) - 1) // columns))
     figure.legend([Line2D([], [], **style) for _, style in entries], labels, loc="outside upper center", ncols=columns)
-
-
-def label_ticks(axes: Axes, positions: Sequence[float], labels: Sequence[str], room: int) -> None:
-    """Slants the labels if together they are longer than `room` characters."""
-    labels = [textwrap.fill(label, 22) for label in labels]
-    slant: Look = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if sum(map(len, labels)) > room else {}
-    axes.set_xticks(positions, labels, **slant)
 
 
 def draw_mean(axes: Axes, position: float, beside: float, values: Sequence[float], colour: str) -> float:

@@ -23,7 +23,6 @@ from isoflop.studies.report.drawing import (
     STYLE,
     Look,
     draw_mean,
-    label_ticks,
     left_out,
     legend,
     look,
@@ -87,12 +86,13 @@ def _score_figure(
             colour = styles[group.name]["color"] if len(results.controls) > 1 else GREY
             controls.setdefault(control, {"color": colour, "linestyle": "--", "linewidth": 1})
     one_budget = len(results.budgets) == 1 and not in_hours
+    on_axis = one_budget and alone and len(names) * max(map(len, names)) <= 72  # or else the names are in the legend
     for axes, tasks in zip(areas, task_sets, strict=True):
         axes.set_xscale("log")
         positions = _by_hours(axes, groups) if in_hours else _by_flops(axes, groups, results.budgets, names)
         axes.minorticks_off()
-        if one_budget and alone:
-            label_ticks(axes, list(positions.values()), [group.name for group in positions], 56)
+        if on_axis:
+            axes.set_xticks(list(positions.values()), [group.name for group in positions])
         _draw_controls(axes, controls, tasks)
         _draw_arms(axes, styles, positions, tasks, published)
         label = f"{tasks[0].name} ({tasks[0].metric})" if len(tasks) == 1 else f"Mean score on {len(tasks)} tasks"
@@ -103,7 +103,7 @@ def _score_figure(
     # Controls in their arms' colours are one entry, unless they are few enough to name.
     dashed = [(control.name, style) for control, style in controls.items()]
     dashed = dashed if len(dashed) <= 3 else [("controls", dashed[0][1] | {"color": GREY})]
-    entries = [*(() if one_budget and alone else styles.items()), *dashed, *[(CREDIT, PUBLISHED)] * bool(published)]
+    entries = [*(() if on_axis else styles.items()), *dashed, *[(CREDIT, PUBLISHED)] * bool(published)]
     if entries:
         legend(figure, entries)
     return figure
@@ -155,7 +155,8 @@ def _draw_arms(
         mean = draw_mean(axes, position, _beside(axes, position), points, colour)
         lines.setdefault(group.name, []).append((position, mean))
         if group in published:
-            axes.plot(position, published[group].score, **PUBLISHED | {"color": colour})
+            star: Look = PUBLISHED | {"color": colour}
+            axes.plot(position, published[group].score, **star)
         if len(points) < len(group.cells):
             note = {"color": colour, "fontsize": 7, "rotation": 90, "ha": "center", "va": "bottom", "zorder": 1.5}
             share = f"{len(points)} of {len(group.cells)} seeds"
