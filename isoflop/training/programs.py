@@ -159,7 +159,7 @@ class MappedPrograms(Programs):
         yield
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=64)
 def programs(learner: Learner, devices: tuple[jax.Device, ...], fsdp: int) -> Programs:
     """Cached, so that runs which differ in seed, rate or budget share their programs.
 
