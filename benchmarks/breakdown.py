@@ -15,19 +15,18 @@ import jax
 from rich.console import Console
 from rich.table import Column, Table
 
-from benchmarks import isoflop_side
+from benchmarks import isoflop_side, loop
 from benchmarks.contender import Variant
 from benchmarks.material import written
 from benchmarks.operations import timed_operations
 from benchmarks.works import WORKS, Work, add_sizes, sized
-from isoflop.training.devices import set_up
 
 HOST = "host, and between operations"
 
 
 def breakdown(work: Work, top: int) -> dict:
     with written(work) as folder, tempfile.TemporaryDirectory() as trace:
-        side = getattr(isoflop_side, work.kind)(work, Variant(), folder)
+        side = getattr(loop if work.kind == "loop" else isoflop_side, work.kind)(work, Variant(), folder)
 
         def once() -> float:
             start = time.perf_counter()
@@ -35,7 +34,7 @@ def breakdown(work: Work, top: int) -> dict:
             side.wait()
             return time.perf_counter() - start
 
-        for _ in range(2 if work.kind == "pretraining" else 1):
+        for _ in range(2 if work.kind in ("pretraining", "loop") else 1):
             once()
         options = jax.profiler.ProfileOptions()
         options.python_tracer_level = 0
@@ -69,13 +68,12 @@ def table(rows: list[dict], caption: str) -> Table:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.breakdown", description=__doc__)
-    works = [name for name, work in WORKS.items() if hasattr(isoflop_side, work.kind)]
+    works = [name for name, work in WORKS.items() if work.kind != "preparing"]
     parser.add_argument("work", choices=works, metavar="WORK", help=", ".join(works))
     add_sizes(parser)
     parser.add_argument("--top", type=int, default=25, help="single operations to list (default: 25)")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
-    set_up()
     work = sized(WORKS[arguments.work], arguments, on_gpu=jax.default_backend() == "gpu")
     result = breakdown(work, arguments.top)
     if arguments.json:

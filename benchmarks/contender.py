@@ -1,7 +1,9 @@
-"""What the driver and both sides share. It imports neither JAX nor PyTorch, so no process pays for the other's."""
+"""One contender's process, and what all of them share. It imports neither JAX nor PyTorch, so none pays for both."""
 
+import importlib
 import json
 import os
+import re
 import resource
 import sys
 import time
@@ -26,20 +28,24 @@ class Variant:
     """One way to run the peer. Which is fastest depends on the machine, so several are timed."""
 
     compiled: bool = False
+    by_block: bool = False  # the layers share one compiled program, so compiling takes no longer for a deeper model
     micro_batches: int = 1
     eager_dropout: bool = False  # compiled code calls PyTorch's own random kernels in place of generated ones
     cuda_graphs: bool = False
+    bare: bool = False  # the tokenizer or the step, with nothing around it
 
 
 @dataclass(frozen=True)
 class Side:
     run: Callable[[], SupportsFloat]  # does the work once, and gives a figure of its result; it need not wait
-    wait: Callable[[], object]  # for the device
-    device: str  # "cpu", or the accelerator's name
-    device_memory: Callable[[], int | None]  # peak bytes on the accelerator, if there is one
     software: str
-    dtype: str
     parameters: int
+    dtype: str = "float32"
+    device: str = "cpu"  # or the accelerator's name
+    wait: Callable[[], object] = lambda: None  # for the device
+    device_memory: Callable[[], int | None] = lambda: None  # peak bytes on the accelerator, if there is one
+    compilations: Callable[[], int] = lambda: 0  # so far
+    products: Callable[[], dict[str, float]] = dict  # FLOPs of one run, and the ceiling; asked for after all timing
 
 
 def random_tokens(shape: tuple[int, ...], vocabulary_size: int) -> np.ndarray:
@@ -47,29 +53,46 @@ def random_tokens(shape: tuple[int, ...], vocabulary_size: int) -> np.ndarray:
 
 
 def product_speed(multiply: Callable[[], object], flops: float) -> float:
-    """FLOP/s of the quickest call in about a second."""
+    """FLOP/s of the quickest call in about half a second."""
     times: list[float] = []
-    while len(times) < 4 or sum(times[1:]) < 1:
+    while len(times) < 4 or sum(times[1:]) < 0.5:
         start = time.perf_counter()
         multiply()
         times.append(time.perf_counter() - start)
     return flops / min(times)
 
 
-def serve(*builders: Callable[[Work, Variant, Path], Side]) -> None:
-    """Answers each line of input, a number of repeats, with a line of JSON. Between lines the process sleeps."""
+def peak_resident() -> int:
+    """In bytes. On Linux, `getrusage` would start from the peak of the process that started this one."""
+    if sys.platform == "linux":
+        return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def serve(module: str, work: dict, variant: dict, folder: str) -> None:
+    """Answers each line of input, a number of repeats or "products", with a line of JSON. In between it sleeps."""
     # Whatever a library prints must not land among the answers.
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    work, variant, folder = json.loads(sys.argv[1])
-    build = next(builder for builder in builders if builder.__name__ == work["kind"])
+    build = getattr(importlib.import_module(f"benchmarks.{module}"), work["kind"])
     side = build(Work(**work), Variant(**variant), Path(folder))
-    facts = {name: getattr(side, name) for name in ("device", "software", "dtype", "parameters")}
-    for line in sys.stdin:
-        start = time.perf_counter()
-        figure = [side.run() for _ in range(int(line))][-1]
+
+    def timed(repeats: int) -> dict[str, object]:
+        compilations, start = side.compilations(), time.perf_counter()
+        figure = [side.run() for _ in range(repeats)][-1]
         side.wait()
-        seconds = time.perf_counter() - start
-        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        answer = {**facts, "seconds": seconds, "figure": float(figure), "peak_bytes": side.device_memory() or resident}
-        print(json.dumps(answer), file=answers, flush=True)
+        return {
+            "seconds": time.perf_counter() - start,
+            "answered": time.time(),
+            "figure": float(figure),
+            "compiled": side.compilations() > compilations,
+            "peak_bytes": side.device_memory() or peak_resident(),
+            **{name: getattr(side, name) for name in ("device", "software", "dtype", "parameters")},
+        }
+
+    for line in sys.stdin:
+        print(json.dumps(side.products() if "products" in line else timed(int(line))), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    serve(*json.loads(sys.argv[1]))

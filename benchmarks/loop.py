@@ -8,6 +8,7 @@ import tempfile
 import time
 from contextlib import closing, suppress
 from dataclasses import replace
+from itertools import chain, repeat
 from pathlib import Path
 from statistics import median
 from unittest.mock import patch
@@ -16,6 +17,9 @@ import jax
 import jax.numpy as jnp
 
 import isoflop
+from benchmarks.contender import Side, Variant
+from benchmarks.isoflop_side import side
+from benchmarks.works import Work
 from isoflop.objectives.base import Batch
 from isoflop.runs.folder import RunFolder
 from isoflop.training.checkpoints import Checkpoints
@@ -24,6 +28,36 @@ from isoflop.training.loop import Job, train
 from isoflop.training.step import Clock
 
 WARM_UP, STEPS = 5, 40
+
+
+def captured_job(model: str, objective: str, corpus: str | Path, out: Path, overrides: dict[str, int]) -> Job:
+    """What `isoflop pretrain` hands to the loop."""
+    with patch("isoflop.training.pretraining.train", return_value={"state": "measured"}) as captured:
+        isoflop.pretrain(model, objective, corpus, out, overrides)
+    return captured.call_args.args[0]
+
+
+def loop(work: Work, variant: Variant, folder: Path) -> Side:
+    """The row of `side_by_side`: a run with its data, log and last checkpoint, or its steps alone on one batch."""
+    sizes = {"batch": work.batch, "length": work.length, "steps": work.steps, "model.layers": work.layers}
+    settings = {name: size for name, size in sizes.items() if size}
+    job = captured_job(work.model, work.objective, folder / "store", Path(tempfile.mkdtemp(dir=folder)), settings)
+    job, batch = replace(job, score=lambda _: {}, scorings=1), job.batch(0)
+    lengths = chain([1], repeat(work.steps))  # so that the first result is the first step
+
+    def whole() -> float:
+        run = RunFolder(Path(tempfile.mkdtemp(dir=folder)))
+        return train(replace(job, steps=next(lengths)), run, Execution())["steps"]
+
+    def bare() -> float:
+        state = job.trainer.initial_state(0, batch)
+        for step in range(next(lengths)):
+            state, ratios = job.trainer.step(state, batch, Clock(0, step, job.learning_rate(step)))
+        return jax.block_until_ready((state, ratios))[1]["loss"][0]
+
+    return side(
+        bare if variant.bare else whole, job.trainer.abstract_state(batch).parameters, job.trainer.kernels.dtype
+    )
 
 
 def timed(job: Job, last: int, times: dict[int, float]) -> Job:
@@ -66,11 +100,9 @@ def seconds_to_resume(job: Job, run: RunFolder, step: int) -> float:
 
 def main(corpus: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        with patch("isoflop.training.pretraining.train", return_value={"state": "measured"}) as captured:
-            isoflop.pretrain("modern-micro", "mlm", corpus, Path(folder, "job"), {"steps": 2_000_000})
-        job = captured.call_args.args[0]
-        bare, loop = seconds_per_step(job, RunFolder(Path(folder)))
-        print(f"the step takes {1000 * bare:.1f} ms, and the loop {1000 * loop:.2f} ms more ({loop / bare:.1%})")
+        job = captured_job("modern-micro", "mlm", corpus, Path(folder, "job"), {"steps": 2_000_000})
+        bare, more = seconds_per_step(job, RunFolder(Path(folder)))
+        print(f"the step takes {1000 * bare:.1f} ms, and the loop {1000 * more:.2f} ms more ({more / bare:.1%})")
         for step in (10, 1_000_000):
             seconds = median(seconds_to_resume(job, RunFolder(Path(folder, str(step))), step) for _ in range(3))
             print(f"resuming at step {step:,}: {seconds:.2f} s")

@@ -11,11 +11,14 @@ from pathlib import Path
 
 import numpy as np
 
+import isoflop
 from benchmarks.contender import FIRST_WORD, ROOT, random_tokens
 from benchmarks.works import SWEEP_TASKS, Work
+from isoflop.models.presets import preset
 
 KEPT = ROOT / "runs" / "benchmark" / "models"
 DEV_ROWS = 500
+CORPUS_WORDS = 200_000
 SPECIAL = {"pad_token": "[PAD]", "eos_token": "[END]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
 LLAMA = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
 LLAMA |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
@@ -39,6 +42,8 @@ def written(work: Work) -> Iterator[Path]:
 
 def write(work: Work, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
+    if work.kind in ("preparing", "loop"):
+        return write_corpus(work, folder)
     model, generator = KEPT / f"{work.model}-{work.layers or 'whole'}", np.random.default_rng(0)
     if not model.exists():
         write_model(work, model.with_name(f"{model.name}.partial"))
@@ -63,6 +68,30 @@ def write(work: Work, folder: Path) -> None:
         for task in range(SWEEP_TASKS):
             write_rows(folder / f"task{task}" / "train.tsv", work.batch * work.steps)
             write_rows(folder / f"task{task}" / "dev.tsv", DEV_ROWS)
+
+
+def write_corpus(work: Work, folder: Path) -> None:
+    """Documents of made-up words with Zipf's frequencies, and a tokenizer trained on the first of them."""
+    generator, is_latin = np.random.default_rng(0), work.script == "latin"
+
+    def drawn(items: list[str], shape: int | tuple[int, int]) -> list:
+        weights = 1 / np.arange(3, len(items) + 3)
+        return np.array(items, object)[generator.choice(len(items), shape, p=weights / weights.sum())].tolist()
+
+    letters = list("etaoinshrdlcumwfgypbvkjxqz") if is_latin else [chr(0x4E00 + code) for code in range(4000)]
+    sizes = generator.integers(*((2, 10) if is_latin else (1, 4)), CORPUS_WORDS)
+    words = ["".join(word[:size]) for word, size in zip(drawn(letters, (CORPUS_WORDS, 9)), sizes, strict=True)]
+    space, end = (" ", ". ") if is_latin else ("", "。")
+    documents = [
+        "".join(space.join(row[start : start + 20]).capitalize() + end for start in range(0, len(row), 20))
+        for row in drawn(words, (work.batch, work.length) if work.kind == "preparing" else (2000, 300))
+    ]
+    (folder / "corpus.txt").write_text("\n".join(documents), encoding="utf-8")
+    (folder / "sample.txt").write_text("\n".join(documents[:1000]), encoding="utf-8")
+    kind, size = (work.model, 8192) if work.kind == "preparing" else ("wordpiece", preset(work.model).vocabulary_size)
+    isoflop.train_tokenizer([folder / "sample.txt"], kind, size, folder / "tokenizer")
+    if work.kind == "loop":
+        isoflop.prepare([folder / "corpus.txt"], folder / "tokenizer", folder / "store")
 
 
 def write_model(work: Work, folder: Path) -> None:

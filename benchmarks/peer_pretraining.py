@@ -10,8 +10,10 @@ import torch
 import transformers
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from benchmarks.contender import FIRST_WORD, LEARNING_RATE, Variant, random_tokens
+from benchmarks.material import LLAMA
 from benchmarks.works import Work
 
 MASK_RATE = 0.15
@@ -21,15 +23,50 @@ END_TOKEN = 1
 SAMPLING_BLOCK = 256
 
 
+def shape(width: int, heads: int, inner: int) -> dict[str, Any]:
+    return {"hidden_size": width, "num_attention_heads": heads, "intermediate_size": inner}
+
+
+MODERN = {"global_attn_every_n_layers": 1, "global_rope_theta": 10000.0, "max_position_embeddings": 512}
+MODERN |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 0)
+# What differs from each class's defaults.
+ENCODERS = {
+    "electra-small": (transformers.ElectraForMaskedLM, {}),
+    "electra-base": (transformers.ElectraForMaskedLM, shape(768, 12, 3072) | {"embedding_size": 768}),
+    "bert-base": (transformers.BertForMaskedLM, {}),
+    "modern-tiny": (
+        transformers.ModernBertForMaskedLM,
+        MODERN | shape(128, 2, 256) | {"num_hidden_layers": 3, "vocab_size": 4096},
+    ),
+    "modern-small": (
+        transformers.ModernBertForMaskedLM,
+        MODERN | shape(256, 4, 512) | {"num_hidden_layers": 12, "vocab_size": 16384},
+    ),
+}
+GENERATORS = {"electra-small": shape(64, 1, 256), "electra-base": shape(256, 4, 1024)}
+
+
+class WordLoss(nn.Module):
+    """A module of its own, so that it can be compiled apart from the model."""
+
+    def forward(self, logits: Tensor, targets: Tensor, sampling: bool = False) -> tuple[Tensor, Tensor | None]:
+        # One normalisation serves both the loss and the sampling.
+        log_probabilities = logits.flatten(0, 1).log_softmax(-1, dtype=torch.float32)
+        samples = sample(log_probabilities.detach().exp()).view_as(targets) if sampling else None
+        return functional.nll_loss(log_probabilities, targets.flatten()), samples
+
+
 class MaskedLM(nn.Module):
     def __init__(self, work: Work, **changes: Any) -> None:
         super().__init__()
-        self.model = transformers.ElectraForMaskedLM(electra_config(work, **changes))
+        kind, settings = ENCODERS[work.model]
+        self.model, self.word_loss = kind(encoder_config(kind, work, settings | changes)), WordLoss()
+        self.head = nn.Sequential(*(part for part in self.model.children() if part is not self.model.base_model))
         self.length = work.length
 
     def forward(self, tokens: Tensor) -> Tensor:
         _, logits, targets = self.predict(tokens, random_share=0.1, kept_share=0.1)
-        return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+        return self.word_loss(logits, targets)[0]
 
     def predict(self, tokens: Tensor, random_share: float, kept_share: float) -> tuple[Tensor, Tensor, Tensor]:
         """Masks some positions. Returns them, the logits there and nowhere else, and the original tokens there."""
@@ -39,35 +76,35 @@ class MaskedLM(nn.Module):
         fate = torch.rand(targets.shape, device=tokens.device)
         random = torch.randint_like(targets, FIRST_WORD, self.model.config.vocab_size)
         shown = torch.where(fate < 1 - kept_share, torch.where(fate < random_share, random, MASK_TOKEN), targets)
-        hidden = self.model.electra(tokens.scatter(1, positions, shown)).last_hidden_state
+        hidden = self.model.base_model(tokens.scatter(1, positions, shown)).last_hidden_state
         hidden = hidden.gather(1, positions[..., None].expand(-1, -1, hidden.shape[-1]))
-        return positions, self.model.generator_lm_head(self.model.generator_predictions(hidden)), targets
+        return positions, self.head(hidden), targets
 
 
 class ReplacedTokenDetection(nn.Module):
-    def __init__(self, work: Work, **changes: Any) -> None:
+    def __init__(self, work: Work) -> None:
         super().__init__()
-        self.generator = MaskedLM(work, hidden_size=64, intermediate_size=256, num_attention_heads=1, **changes)
-        self.model = transformers.ElectraForPreTraining(electra_config(work, **changes))
+        kind = transformers.ElectraForPreTraining
+        self.generator = MaskedLM(work, **GENERATORS[work.model])
+        self.model = kind(encoder_config(kind, work, ENCODERS[work.model][1]))
         self.model.electra.embeddings = self.generator.model.electra.embeddings
         self.length = work.length
 
     def forward(self, tokens: Tensor) -> Tensor:
         positions, logits, targets = self.generator.predict(tokens, random_share=0.0, kept_share=0.15)
-        # One normalisation serves both the loss and the sampling.
-        log_probabilities = logits.flatten(0, 1).log_softmax(-1, dtype=torch.float32)
-        corrupted = tokens.scatter(1, positions, sample(log_probabilities.detach().exp()).view_as(positions))
+        generation, samples = self.generator.word_loss(logits, targets, sampling=True)
+        corrupted = tokens.scatter(1, positions, samples)
         verdicts = self.model(corrupted).logits
         detection = functional.binary_cross_entropy_with_logits(verdicts, (corrupted != tokens).float())
-        return functional.nll_loss(log_probabilities, targets.flatten()) + 50 * detection
+        return generation + 50 * detection
 
 
 class SpanCorruption(nn.Module):
-    def __init__(self, work: Work, **changes: Any) -> None:
+    def __init__(self, work: Work) -> None:
         super().__init__()
         # The class's defaults are T5-small.
-        config = transformers.T5Config(dropout_rate=work.dropout, decoder_start_token_id=0, **changes)
-        self.model = transformers.T5ForConditionalGeneration(config)
+        config = transformers.T5Config(dropout_rate=work.dropout, decoder_start_token_id=0, num_layers=work.layers or 6)
+        self.model, self.word_loss = transformers.T5ForConditionalGeneration(config), WordLoss()
         # As in T5: the longest text that, once corrupted and ended, fits the encoder's length.
         for length in range(2 * work.length, 1, -1):
             self.length, self.hidden = length, max(1, round(MASK_RATE * length))
@@ -77,7 +114,8 @@ class SpanCorruption(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         inputs, labels = self.corrupt(tokens)
-        return self.model(inputs, labels=labels, use_cache=False).loss
+        logits = self.model(inputs, decoder_input_ids=functional.pad(labels[:, :-1], (1, 0)), use_cache=False).logits
+        return self.word_loss(logits, labels)[0]
 
     def corrupt(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """The text is cut into kept and hidden spans by turns. Each side has a sentinel for each hidden span."""
@@ -101,24 +139,16 @@ class SpanCorruption(nn.Module):
 
 
 class CausalLM(nn.Module):
-    def __init__(self, work: Work, **changes: Any) -> None:
+    def __init__(self, work: Work) -> None:
         super().__init__()
-        shape = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, **changes}
-        config = transformers.LlamaConfig(
-            vocab_size=49152,
-            num_attention_heads=9,
-            num_key_value_heads=3,
-            tie_word_embeddings=True,
-            attention_dropout=work.dropout,
-            attn_implementation="unmasked",
-            **shape,
-        )
-        self.model = transformers.LlamaForCausalLM(config)
+        settings = LLAMA | ({"num_hidden_layers": work.layers} if work.layers else {})
+        config = transformers.LlamaConfig(attention_dropout=work.dropout, attn_implementation="unmasked", **settings)
+        self.model, self.word_loss = transformers.LlamaForCausalLM(config), WordLoss()
         self.length = work.length + 1  # so that every position has a target
 
     def forward(self, tokens: Tensor) -> Tensor:
         logits = self.model(tokens[:, :-1], use_cache=False).logits
-        return functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+        return self.word_loss(logits, tokens[:, 1:])[0]
 
 
 LOSSES = {"mlm": MaskedLM, "rtd": ReplacedTokenDetection, "span_corruption": SpanCorruption, "causal_lm": CausalLM}
@@ -127,10 +157,14 @@ LOSSES = {"mlm": MaskedLM, "rtd": ReplacedTokenDetection, "span_corruption": Spa
 transformers.AttentionInterface.register("unmasked", transformers.AttentionInterface()["sdpa"])
 
 
-def electra_config(work: Work, **changes: Any) -> transformers.ElectraConfig:
-    """The class's defaults are ELECTRA-Small."""
-    dropout = {"hidden_dropout_prob": work.dropout, "attention_probs_dropout_prob": work.dropout}
-    return transformers.ElectraConfig(attn_implementation="unmasked", **dropout, **changes)
+def encoder_config(kind: Any, work: Work, settings: dict[str, Any]) -> transformers.PreTrainedConfig:
+    """ModernBERT has no dropout, and ignores these two settings."""
+    dropout = {
+        "hidden_dropout_prob": work.dropout,
+        "attention_probs_dropout_prob": work.dropout * work.attention_dropout,
+    }
+    depth = {"num_hidden_layers": work.layers} if work.layers else {}
+    return kind.config_class(attn_implementation="unmasked", **dropout, **settings | depth)
 
 
 def sample(probabilities: Tensor) -> Tensor:
@@ -184,7 +218,9 @@ class Pretraining:
         self.optimizer = torch.optim.AdamW(groups, LEARNING_RATE, eps=1e-6, fused=True)
         if variant.compiled:
             options = {"fallback_random": variant.eager_dropout, "triton.cudagraphs": variant.cuda_graphs}
-            self.loss.compile(fullgraph=True, dynamic=False, options=options)
+            blocks = [part for part in self.loss.modules() if isinstance(part, GradientCheckpointingLayer | WordLoss)]
+            for part in blocks if variant.by_block else [self.loss]:
+                part.compile(fullgraph=True, dynamic=False, options=options)
         self.dtype = "bfloat16" if bfloat16_is_faster(self.place) else "float32"
 
     def step(self) -> Tensor:

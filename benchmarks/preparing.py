@@ -14,7 +14,9 @@ from pathlib import Path
 
 import tokenizers
 
-from isoflop.data.documents import read_documents
+from benchmarks.contender import Side, Variant
+from benchmarks.works import Work
+from isoflop.data.documents import Paths, read_documents
 from isoflop.data.store import prepare
 from isoflop.data.tokenizer import load_tokenizer
 
@@ -28,23 +30,32 @@ def seconds(work: Callable[[], object]) -> tuple[float, float]:
     return time.perf_counter() - clock, sum(os.times()[:4]) - processors
 
 
-def compare(paths: list[str], source: str, repeats: int) -> dict[str, object]:
+def calls(paths: Paths, source: str | Path, scratch: Path) -> tuple[Callable[[], int], Callable[[], int]]:
+    """The bare batch call, and `prepare`."""
     tokenizer, documents = load_tokenizer(source), list(read_documents(paths))
+    tokenizer.save(saved := tempfile.mkdtemp(dir=scratch))
+    backend = tokenizers.Tokenizer.from_file(f"{saved}/tokenizer.json")
+
+    def bare() -> int:
+        batches = (documents[start : start + BATCH] for start in range(0, len(documents), BATCH))
+        return sum(len(backend.encode_batch_fast(batch, add_special_tokens=False)) for batch in batches)
+
+    return bare, lambda: prepare(paths, tokenizer, tempfile.mkdtemp(dir=scratch)).tokens("train")
+
+
+def preparing(work: Work, variant: Variant, folder: Path) -> Side:
+    """The row of `side_by_side`, on made-up text."""
+    bare, whole = calls([folder / "corpus.txt"], folder / "tokenizer", folder)
+    return Side(bare if variant.bare else whole, f"tokenizers {tokenizers.__version__}", parameters=0, dtype="")
+
+
+def compare(paths: list[str], source: str, repeats: int) -> dict[str, object]:
     with tempfile.TemporaryDirectory() as scratch:
-        tokenizer.save(scratch)
-        backend = tokenizers.Tokenizer.from_file(str(Path(scratch) / "tokenizer.json"))
-
-        def bare() -> None:
-            for start in range(0, len(documents), BATCH):
-                backend.encode_batch_fast(documents[start : start + BATCH], add_special_tokens=False)
-
-        def whole() -> None:
-            prepare(paths, tokenizer, tempfile.mkdtemp(dir=scratch))
-
+        bare, whole = calls(paths, source, Path(scratch))
         rounds = [(seconds(bare), seconds(whole)) for _ in range(repeats)]
     ratios = sorted(round(theirs[0] / ours[0], 2) for theirs, ours in rounds)
     return {
-        "megabytes": round(sum(len(document.encode()) for document in documents) / 1e6, 1),
+        "megabytes": round(sum(len(document.encode()) for document in read_documents(paths)) / 1e6, 1),
         "bare_seconds": round(statistics.median(theirs[0] for theirs, _ in rounds), 2),
         "prepare_seconds": round(statistics.median(ours[0] for _, ours in rounds), 2),
         "ratio": statistics.median(ratios),

@@ -1,9 +1,11 @@
 """Times isoflop beside Transformers on PyTorch, with the same model, batch, dropout and data.
 
 Each contender has its own process. They take turns, so a change in the machine's speed reaches them all.
+Each row is added to the file of results as it ends, and `python -m benchmarks.table` prints that file again.
 """
 
 import argparse
+import fnmatch
 import json
 import math
 import os
@@ -14,126 +16,200 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.table import Column, Table
-
-from benchmarks.contender import Variant
-from benchmarks.works import WORKS, Work
+from benchmarks.contender import ROOT, Variant
+from benchmarks.material import written
+from benchmarks.table import COMMANDS, RESULTS, show
+from benchmarks.works import WORKS, Work, add_sizes, positive, sized
+from isoflop.runs.folder import RunFolder
 
 PEERS = {
     "eager": Variant(),
     "eager-micro": Variant(micro_batches=4),
     "compiled": Variant(compiled=True),
+    "compiled-blocks": Variant(compiled=True, by_block=True, eager_dropout=True),
     "compiled-micro": Variant(compiled=True, micro_batches=4),
     "compiled-eager-dropout": Variant(compiled=True, eager_dropout=True),
     "compiled-cuda-graphs": Variant(compiled=True, cuda_graphs=True),
 }
-# glibc keeps large freed blocks, so that a step does not pay for fresh pages. isoflop does this for itself.
+BARE_KINDS = ("preparing", "loop")  # their only peer is "bare", and each has its own module
+# glibc keeps large freed blocks, in huge pages, so that a step does not pay for fresh ones. isoflop does this itself.
 KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**62), "MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1"}
+KEEP_MEMORY |= {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 TURN_SECONDS = 1.0  # quick steps are timed several at once, so that a GPU's queue stays full
-PAUSE_SECONDS = 0.3  # OpenMP threads spin for up to 0.2 s after their work, and would slow the next contender
-
-ROOT = Path(__file__).parents[1]
+SLOW_SECONDS = 2.0  # a work that takes isoflop longer gets fewer rounds
+WARM_UPS = 4  # the most turns in a row that go uncounted
+PAUSE_SECONDS = 0.25  # OpenMP threads spin for up to 0.2 s after their work, and would slow the next contender
 
 Result = dict[str, Any]
-progress = Console(stderr=True, highlight=False)
+
+
+class Failure(Exception):
+    """A contender's timings are missing, or would mean nothing."""
 
 
 class Contender:
-    """A process that has built its model and warmed up. `stack` ends it."""
+    """A process that does the work when asked. `stack` ends it."""
 
-    def __init__(self, name: str, work: Work, folder: str, stack: ExitStack) -> None:
-        progress.print(f"  starting {name}")
-        self.name, self.work, self._folder, self._stack = name, work, folder, stack
+    def __init__(self, name: str, work: Work, folder: Path, stack: ExitStack, cache: str | None = None) -> None:
+        self.name, self.work, self._stack, self._repeats = name, work, stack, 1
         self.speeds: list[float] = []
-        self.first_seconds = self._start()
-        if work.kind != "finetuning":
-            seconds = self._repeat(1)  # the heap is still growing, and CUDA graphs are recorded now
-            self.repeats = 1 if seconds > 3 * TURN_SECONDS else math.ceil(TURN_SECONDS / self._repeat(1))
-
-    def take_turn(self) -> None:
-        time.sleep(PAUSE_SECONDS)
-        if self.work.kind == "finetuning":  # the whole command counts, with the compile caches that the first one left
-            self.process.terminate()
-            self.speeds.append(self.work.amount / self._start())
-        else:
-            self.speeds.append(self.repeats * self.work.amount / self._repeat(self.repeats))
-
-    def result(self) -> Result:
-        speeds = {"speed": statistics.median(self.speeds), "rounds": self.speeds}
-        return {"name": self.name, **speeds, "first_seconds": self.first_seconds, **self.facts}
-
-    def _start(self) -> float:
-        """The seconds from starting a process to its first result."""
-        environment = {
+        self.facts: Result = {}
+        module = work.kind if work.kind in BARE_KINDS else "peer_side" if name in PEERS else "isoflop_side"
+        variant = PEERS.get(name, Variant(bare=name == "bare"))
+        self._settings = json.dumps([module, asdict(work), asdict(variant), str(folder)])
+        self._environment = {
             **os.environ,
-            **(KEEP_MEMORY if self.name in PEERS else {}),
+            **(KEEP_MEMORY if name in PEERS else {}),
+            **({"JAX_COMPILATION_CACHE_DIR": cache} if cache else {}),
             # Everyone shares one GPU.
             "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         }
-        settings = json.dumps([asdict(self.work), asdict(PEERS.get(self.name, Variant())), self._folder])
-        command = [sys.executable, "-m", f"benchmarks.{'peer' if self.name in PEERS else 'isoflop'}_side", settings]
-        start, pipe = time.perf_counter(), subprocess.PIPE
-        self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment, cwd=ROOT)
-        self._stack.callback(self.process.wait)
-        self._stack.callback(self.process.terminate)
-        self._repeat(1)
-        return time.perf_counter() - start
 
-    def _repeat(self, repeats: int) -> float:
-        """The seconds that it took."""
-        assert self.process.stdin and self.process.stdout
-        print(repeats, file=self.process.stdin, flush=True)
-        line = self.process.stdout.readline()
-        if not line:
-            sys.exit(f"{self.name} ended with status {self.process.wait()}. If memory ran out, name fewer --peers.")
-        self.facts = json.loads(line)
+    def start(self) -> None:
+        """Returns at once, while the process works out its first result."""
+        self.stop()
+        command, pipe = [sys.executable, "-m", "benchmarks.contender", self._settings], subprocess.PIPE
+        self._started = time.time()
+        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=self._environment, cwd=ROOT)
+        self._stack.callback(self.stop)
+        self._ask(1)
+
+    def stop(self) -> None:
+        if process := vars(self).pop("_process", None):
+            process.terminate()
+            process.communicate()
+
+    def first_result(self) -> float:
+        """Waits for it, and returns the seconds since the process was started."""
+        return self._read()["answered"] - self._started
+
+    def take_turn(self) -> None:
+        time.sleep(PAUSE_SECONDS)
+        if self.work.kind == "finetuning":  # the whole command counts, with the compile caches that the first one left
+            self.start()
+            return self.speeds.append(self.work.amount / self.first_result())
+        for left in reversed(range(WARM_UPS + 1)):
+            self._ask(self._repeats)
+            answer = self._read()
+            if not left or not (answer["compiled"] or (not self.speeds and answer["seconds"] < TURN_SECONDS / 2)):
+                break
+            if not answer["compiled"]:
+                self._repeats = math.ceil(self._repeats * TURN_SECONDS / answer["seconds"])
+        self.facts["keeps_compiling"] = answer["compiled"] or self.facts.get("keeps_compiling", False)
+        self.speeds.append(self._repeats * self.work.amount / answer["seconds"])
+
+    def count_products(self) -> None:
+        self._ask("products")
+        self._read()
+
+    def result(self) -> Result:
+        facts = {name: fact for name, fact in self.facts.items() if name not in ("seconds", "answered", "compiled")}
+        return {"name": self.name, "speed": statistics.median(self.speeds), "rounds": self.speeds, **facts}
+
+    def _ask(self, request: int | str) -> None:
+        assert self._process.stdin
+        print(request, file=self._process.stdin, flush=True)
+
+    def _read(self) -> Result:
+        assert self._process.stdout
+        if not (line := self._process.stdout.readline()):
+            raise Failure(f"{self.name} ended with status {self._process.wait()}")
+        self.facts |= json.loads(line)
         if not math.isfinite(self.facts["figure"]):
-            sys.exit(f"The result of {self.name} is {self.facts['figure']}, so its timings would mean nothing.")
-        return self.facts.pop("seconds")
+            raise Failure(f"the result of {self.name} is {self.facts['figure']}")
+        return self.facts
+
+    def require_same_work(self, ours: "Contender") -> None:
+        for fact in ("parameters", "device"):
+            if self.facts[fact] != ours.facts[fact]:
+                raise Failure(f"{fact}: {self.facts[fact]} for {self.name}, but {ours.facts[fact]} for isoflop")
+        figures = self.facts["figure"], ours.facts["figure"]
+        if self.work.kind in ("prediction", "decoding") and not math.isclose(*figures, rel_tol=1e-5):
+            raise Failure(f"{self.name} and isoflop give different answers, summed up as {figures}")
 
 
-def promising_peers(work: Work, device: str) -> list[str]:
-    if device != "cpu":
-        return ["eager", "compiled", "compiled-cuda-graphs"]
-    if work.kind != "pretraining":
-        return ["eager", "compiled"]
-    # Micro-batches keep activations in the cache, but a few rows do not repay another pass over the gradients.
-    micro = ["eager-micro", "compiled-micro"] if work.batch >= 16 and work.batch % 4 == 0 else []
-    return ["eager", "compiled", *micro, *(["compiled-eager-dropout"] if work.dropout else [])]
+def promising_peers(work: Work, on_gpu: bool) -> list[str]:
+    if on_gpu:  # prediction's batches are large and each has its own shape, so CUDA graphs have nothing to save
+        return ["eager", "compiled", *(["compiled-cuda-graphs"] if work.kind != "prediction" else [])]
+    is_deep = work.kind == "pretraining" and work.model != "modern-tiny"
+    return ["eager", "compiled-blocks" if is_deep else "compiled"]
 
 
-def measure(work: Work, peers: list[str] | None, rounds: int) -> list[Result]:
+def measure(work: Work, names: list[str], rounds: int | None, together: bool) -> Result:
+    """isoflop's result and then those of the peers. A peer that fails is named, and the others go on."""
+    failures = []
+
+    def attempt(peer: Contender, action: Any) -> None:
+        try:
+            action(peer)
+        except Failure as failure:
+            failures.append(str(failure))
+            peers.remove(peer)
+            peer.stop()
+
+    def start_alone(contender: Contender) -> None:
+        contender.start()
+        contender.facts["first_seconds"] = contender.first_result()
+
     with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        if work.kind != "pretraining":
-            writing = [sys.executable, "-m", "benchmarks.material", json.dumps(asdict(work)), folder]
-            subprocess.run(writing, check=True, cwd=ROOT)
-        ours = Contender("isoflop", work, folder, stack)
-        contenders = [ours]
-        for name in peers or promising_peers(work, ours.facts["device"]):
-            contenders.append(peer := Contender(name, work, folder, stack))
-            for fact in ("parameters", "device"):
-                if ours.facts[fact] != peer.facts[fact]:
-                    sys.exit(
-                        f"The sides differ in {fact}: {ours.facts[fact]} for isoflop, {peer.facts[fact]} for {name}."
-                    )
-            figures = ours.facts["figure"], peer.facts["figure"]
-            if work.kind in ("prediction", "decoding") and not math.isclose(*figures, rel_tol=1e-5):
-                sys.exit(f"isoflop and {name} give different answers, summed up as {figures}.")
-        progress.print(f"  timing {rounds} rounds")
+        folder = stack.enter_context(written(work))
+        cache = None if together else stack.enter_context(tempfile.TemporaryDirectory())
+        ours, *peers = (Contender(name, work, folder, stack, cache) for name in ("isoflop", *names))
+        if not together:
+            if work.kind != "preparing":
+                start_alone(ours)
+                ours.facts |= {"cold_seconds": ours.facts["first_seconds"], "cold_bytes": ours.facts["peak_bytes"]}
+            start_alone(ours)
+            for peer in [peer for peer in peers if peer.name == "eager"]:
+                attempt(peer, start_alone)
+        for contender in (waiting := [each for each in (ours, *peers) if not each.facts]):
+            contender.start()
+        for contender in waiting:
+            ours.first_result() if contender is ours else attempt(contender, Contender.first_result)
+        for peer in list(peers):
+            attempt(peer, lambda peer: peer.require_same_work(ours))
+        if work.kind == "finetuning":  # a start alone with nothing left to compile is a round already
+            for contender in (each for each in (ours, *peers) if "first_seconds" in each.facts):
+                contender.speeds.append(work.amount / contender.facts["first_seconds"])
+
+        if not ours.speeds:
+            ours.take_turn()
+        rounds = rounds or (3 if work.amount / ours.speeds[0] > SLOW_SECONDS else 5)
         for index in range(rounds):
             # Nobody always follows the same neighbour.
-            for contender in reversed(contenders) if index % 2 else contenders:
-                contender.take_turn()
-    results = [contender.result() for contender in contenders]
-    fastest_peer = max(result["speed"] for result in results[1:])
-    return [{**result, "ratio": result["speed"] / fastest_peer} for result in results]
+            for contender in [ours, *peers][:: -1 if index % 2 else 1]:
+                if len(contender.speeds) <= index:
+                    ours.take_turn() if contender is ours else attempt(contender, Contender.take_turn)
+        if not peers:
+            raise Failure("; ".join(failures))
+        for contender in (ours, peers[0]) if work.kind == "pretraining" else ():
+            time.sleep(PAUSE_SECONDS)
+            contender.count_products()
+    results = [contender.result() for contender in (ours, *peers)]
+    fastest = max(result["speed"] for result in results[1:])
+    return {"results": [{**result, "ratio": result["speed"] / fastest} for result in results], "failures": failures}
+
+
+def command_seconds(rounds: int) -> dict[str, list[float]]:
+    """Of the commands that need no JAX, each as a whole process."""
+
+    def seconds(*arguments: str) -> float:
+        start = time.perf_counter()
+        subprocess.run([sys.executable, "-m", "isoflop", *arguments], check=True, stdout=subprocess.DEVNULL)
+        return time.perf_counter() - start
+
+    with tempfile.TemporaryDirectory() as folder:
+        run = RunFolder(Path(folder))
+        run.write("config.json", {"steps": 100_000})
+        rows = ({"step": step, "loss": 5.0, "seconds": step / 10} for step in range(20, 50_000, 20))
+        (run.path / "metrics.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+        return {line[0]: [seconds(*line) for _ in range(rounds)] for line in (["--help"], ["status", folder])}
 
 
 def processor() -> str:
@@ -144,60 +220,54 @@ def processor() -> str:
     return f"{name}, {cores} cores"
 
 
-def table(name: str, work: Work, results: list[Result]) -> Table:
-    ours, peer = results[:2]
-    hardware = processor() if ours["device"] == "cpu" else f"{ours['device']} with {processor()}"
-    headers = [f"{work.unit}/s", "range", "ratio", "first", "peak GB"]
-    shown = Table(
-        Column("", no_wrap=True),
-        *(Column(header, justify="right") for header in headers),
-        title=f"{name}: {work.kind}, {work.batch:,} x {work.length} tokens",
-        caption=f"{ours['parameters']:,} parameters on {hardware}. "
-        f"{ours['software']} in {ours['dtype']}; {peer['software']} in {peer['dtype']}. "
-        f"Median and range of {len(ours['rounds'])} rounds; the ratio is to the fastest peer. "
-        "The first result includes start-up and compiling, with any compile caches already on disk.",
-        caption_justify="left",
-    )
-    for result in results:
-        shown.add_row(
-            result["name"],
-            f"{result['speed']:,.0f}",
-            f"{min(result['rounds']):,.0f}-{max(result['rounds']):,.0f}",
-            f"{result['ratio']:.2f}x",
-            f"{result['first_seconds']:.0f} s",
-            f"{result['peak_bytes'] / 1e9:.1f}",
-            style="bold" if result is ours else None,
-        )
-    return shown
+def has_gpu() -> bool:
+    """Asked in another process, so that this one holds none of the GPU's memory."""
+    question = [sys.executable, "-c", "import jax; print(jax.default_backend())"]
+    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    return subprocess.check_output(question, text=True, env=environment).split()[-1] == "gpu"
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError(text)
-    return int(text)
-
-
-def main() -> None:
+def main(line: list[str] | None = None) -> None:
+    known = [*WORKS, COMMANDS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.side_by_side", description=__doc__)
-    parser.add_argument("works", nargs="*", metavar="WORK", help=f"{', '.join(WORKS)} (default: all)")
-    parser.add_argument("--batch", type=positive, help="rows (default: the work's own)")
-    parser.add_argument("--length", type=positive, help="tokens in a row (default: the work's own)")
-    parser.add_argument("--rounds", type=positive, default=5, help="timed turns for each contender (default: 5)")
+    parser.add_argument("works", nargs="*", metavar="WORK", help=f"{', '.join(known)}, or patterns (default: all)")
+    add_sizes(parser)
+    parser.add_argument("--rounds", type=positive, help="timed turns for each contender (default: 5, or 3 if slow)")
     parser.add_argument("--peers", nargs="+", choices=PEERS, help="default: those that may be fastest on this device")
-    parser.add_argument("--json", action="store_true", help="print a line of JSON for each work in place of a table")
-    arguments = parser.parse_args()
-    if unknown := [name for name in arguments.works if name not in WORKS]:
-        parser.error(f"unknown work {unknown[0]!r}; choose from {', '.join(WORKS)}")
+    parser.add_argument("--together", action="store_true", help="start all at once, and time no first steps")
+    parser.add_argument("--results", type=Path, default=RESULTS, help="the JSON Lines file to add to")
+    parser.add_argument("--json", action="store_true", help="print a line of JSON for each work in place of the table")
+    arguments = parser.parse_args(line)
+    if unknown := [pattern for pattern in arguments.works if not fnmatch.filter(known, pattern)]:
+        parser.error(f"unknown work {unknown[0]!r}; choose from {', '.join(known)}")
+    on_gpu, failures = has_gpu(), []
+    names = [name for pattern in arguments.works for name in fnmatch.filter(known, pattern)]
+    arguments.results.parent.mkdir(parents=True, exist_ok=True)
 
-    for name in arguments.works or WORKS:
-        work = WORKS[name]
-        work = replace(work, batch=arguments.batch or work.batch, length=arguments.length or work.length)
-        progress.print(name)
-        results = measure(work, arguments.peers, arguments.rounds)
+    for name in dict.fromkeys(names or known):
+        if name in WORKS and not WORKS[name].targets[on_gpu] and name not in arguments.works:
+            continue
+        print(f"Timing {name}", file=sys.stderr, flush=True)
+        record: Result = {"work": name, "processor": processor(), "date": f"{datetime.now(UTC):%Y-%m-%d %H:%M}"}
+        try:
+            if name == COMMANDS:
+                record["seconds"] = command_seconds(arguments.rounds or 5)
+            else:
+                work = sized(WORKS[name], arguments, on_gpu)
+                peers = ["bare"] if work.kind in BARE_KINDS else arguments.peers or promising_peers(work, on_gpu)
+                record |= asdict(work) | measure(work, peers, arguments.rounds, arguments.together)
+        except Failure as failure:
+            failures.append(f"{name} was not measured: {failure}.")
+            continue
+        failures += [f"{name} lacks a peer: {failure}." for failure in record.get("failures", ())]
+        with arguments.results.open("a") as file:
+            print(json.dumps(record), file=file)
         if arguments.json:
-            print(json.dumps({"work": name, **asdict(work), "processor": processor(), "results": results}), flush=True)
-        else:
-            Console().print(table(name, work, results))
+            print(json.dumps(record), flush=True)
+    if not arguments.json and arguments.results.exists():
+        show(arguments.results)
+    if failures:
+        sys.exit("\n".join([*failures, "If memory ran out, name fewer --peers."]))
 
 
 if __name__ == "__main__":

@@ -25,9 +25,10 @@ class Work:
     steps: int = 0  # of each fine-tuning run, or of the loop
     beams: int = 1
     layers: int | None = None  # None is the model's own
+    attention_dropout: bool = True  # false leaves it out on both sides, which allows a GPU's fused attention
     script: Literal["latin", "chinese"] = "latin"
     gpu_batch: int | None = None  # None is `batch`
-    targets: tuple[float, float | None] = (2, 2)  # ratios to the fastest peer, on a CPU and on a GPU
+    targets: tuple[float | None, float | None] = (2, 2)  # ratios on a CPU and on a GPU; None runs only if named
 
     @property
     def unit(self) -> str:
@@ -45,10 +46,30 @@ class Work:
         return self.batch * per_row.get(self.kind, self.length)
 
 
+def _base(model: str, objective: str, length: int) -> Work:
+    return Work(
+        "pretraining", model, 1024 // length, length, objective, 0.1, gpu_batch=16384 // length, targets=(1.5, 1.3)
+    )
+
+
+def _fused(work: Work) -> Work:
+    return replace(work, attention_dropout=False, targets=(None, work.targets[1]))
+
+
+_SMALL = Work("pretraining", "electra-small", 32, 128, "rtd", 0.1, gpu_batch=128)
 WORKS = {
-    "electra-small-mlm": Work("pretraining", "electra-small", 32, 128, "mlm", 0.1, gpu_batch=128),
-    "electra-small-rtd": Work("pretraining", "electra-small", 32, 128, "rtd", 0.1, gpu_batch=128),
-    "t5-small": Work("pretraining", "t5-small", 8, 128, "span_corruption", 0.1, gpu_batch=256, targets=(1.5, 1.5)),
+    "electra-small-mlm": replace(_SMALL, objective="mlm"),
+    "electra-small-rtd": _SMALL,
+    "electra-small-rtd-fused": _fused(_SMALL),
+    "modern-tiny": Work("pretraining", "modern-tiny", 32, 64, "mlm"),
+    "modern-small": Work("pretraining", "modern-small", 32, 128, "mlm", gpu_batch=128),
+    "bert-base-128": _base("bert-base", "mlm", 128),
+    "bert-base-512": _base("bert-base", "mlm", 512),
+    "bert-base-512-fused": _fused(_base("bert-base", "mlm", 512)),
+    "electra-base-128": _base("electra-base", "rtd", 128),
+    "electra-base-512": _base("electra-base", "rtd", 512),
+    "electra-base-512-fused": _fused(_base("electra-base", "rtd", 512)),
+    "t5-small": Work("pretraining", "t5-small", 8, 128, "span_corruption", 0.1, gpu_batch=128, targets=(1.5, 1.5)),
     "llama-135m": Work("pretraining", "llama-135m", 4, 256, "causal_lm", gpu_batch=32, targets=(1.5, 1.5)),
     "finetuning-sweep": Work("finetuning", "bert-tiny", 32, 20, steps=60, targets=(3, 5)),
     "prediction-tiny": Work("prediction", "bert-tiny", 20_000, 20, gpu_batch=100_000),
@@ -59,6 +80,10 @@ WORKS = {
         for strategy, beams in (("greedy", 1), ("beam", 4))
         for batch in (1, 16)
     },
+    "preparing": Work("preparing", "wordpiece", 6_000, 300, targets=(0.8, None)),
+    "preparing-chinese": Work("preparing", "bpe", 20_000, 300, script="chinese", targets=(0.8, None)),
+    "loop": Work("loop", "modern-tiny", 32, 64, "mlm", steps=200, targets=(0.97, None)),
+    "loop-small": Work("loop", "modern-small", 128, 128, "mlm", steps=2000, targets=(None, 0.95)),
 }
 
 
