@@ -104,7 +104,8 @@ def compiled_steps(forward: Callable, mode: str) -> Callable:
 
     @wraps(forward)
     def either(**inputs: Any) -> Any:
-        cache = getattr(inputs["past_key_values"], "self_attention_cache", inputs["past_key_values"])
+        cache = next(value for value in inputs.values() if isinstance(value, transformers.Cache))
+        cache = getattr(cache, "self_attention_cache", cache)
         return (compiled if cache.is_initialized else forward)(**inputs)
 
     return either
