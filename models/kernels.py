@@ -70,9 +70,16 @@ def _cpu_product_backward(operands: tuple[jax.Array, jax.Array], gradient: jax.A
     # The barriers stop XLA from folding a transpose back into the product: this one, or a tied word table's after it.
     left, right = operands
     gradient = _stored(gradient.astype(left.dtype))
-    pairs = (gradient, right.mT), (jax.lax.optimization_barrier(left.mT), gradient)
-    first, second = (jnp.matmul(*pair, preferred_element_type=jnp.float32).astype(left.dtype) for pair in pairs)
-    return first, jax.lax.optimization_barrier(second)
+
+    def product(first: jax.Array, second: jax.Array) -> jax.Array:
+        return jnp.matmul(first, second, preferred_element_type=jnp.float32).astype(left.dtype)
+
+    def transposed_product(first: jax.Array, second: jax.Array) -> jax.Array:
+        return jax.lax.optimization_barrier(product(jax.lax.optimization_barrier(first.mT), second))
+
+    if left.ndim > 2 and left.shape[-1] > gradient.shape[-1]:  # attention's weights are too large to transpose
+        return product(gradient, right.mT), transposed_product(gradient, left).mT
+    return product(gradient, right.mT), transposed_product(left, gradient)
 
 
 _cpu_product.defvjp(_cpu_product_forward, _cpu_product_backward)
@@ -113,9 +120,10 @@ def attend(
     if kernels.shortcuts and visibility.causal and in_order and length >= 2 * SMALLEST_BAND:
         # Each band of queries leaves out the keys after it, which saves three eighths of the work.
         size = max(SMALLEST_BAND, -(-length // BANDS))
+        starts = list(range(0, length, size))
         bands = [
             attend(
-                queries[:, start : start + size],
+                band,
                 keys[:, : start + size],
                 values[:, : start + size],
                 positions[:, start : start + size],
@@ -124,7 +132,7 @@ def attend(
                 drop and partial(drop, positions=positions[:, start : start + size]),  # type: ignore[call-arg]
                 replace(kernels, shortcuts=False),
             )
-            for start in range(0, length, size)
+            for start, band in zip(starts, jnp.split(queries, starts[1:], axis=1), strict=True)
         ]
         return jnp.concatenate(bands, axis=1)
     dtype = "float32" if kernels.backend == "cpu" else kernels.dtype
@@ -134,11 +142,14 @@ def attend(
     scores = scores.reshape(batch, heads, length, -1)
     if bias is not None:
         scores += bias
-    weights = jax.nn.softmax(jnp.where(visibility.dense(positions), scores, -1e30))
+    scores += jnp.where(visibility.dense(positions), 0, -1e30)
+    # The softmax divides last, so that its gradient takes one pass over the scores.
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+    totals = weights.sum(-1, keepdims=True)
     if drop is not None:
         weights = drop(weights)
     attended = _product(weights.astype(dtype).reshape(*grouped, keys.shape[2]), values, kernels)
-    return attended.reshape(batch, heads, length, width).swapaxes(1, 2)
+    return (attended.reshape(batch, heads, length, width) * (1 / totals)).swapaxes(1, 2)
 
 
 def _fits_cudnn(length: int, head_width: int) -> bool:

@@ -39,7 +39,7 @@ def test_the_study_example_is_planned(tmp_path, uncompiled, capsys):
 
 
 def test_the_sweep_example_is_planned(tmp_path, uncompiled):
-    (tmp_path / "study.py").write_text(example("studies.md", 1))
+    (tmp_path / "study.py").write_text(example("studies.md", 2))
     planned = isoflop.plan(tmp_path / "study.py")
     assert (len(planned.runs), planned.trials, planned.pretraining_runs) == (12, 18, 12 * 3 + 6 * 2)
 
