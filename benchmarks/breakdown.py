@@ -74,6 +74,7 @@ def main() -> None:
     parser.add_argument("--top", type=int, default=25, help="single operations to list (default: 25)")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
+    jax.config.update("jax_enable_compilation_cache", False)  # a profile lacks the text of a cached program
     work = sized(WORKS[arguments.work], arguments, on_gpu=jax.default_backend() == "gpu")
     result = breakdown(work, arguments.top)
     if arguments.json:

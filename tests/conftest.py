@@ -7,12 +7,41 @@ from pathlib import Path
 import pytest
 
 # Set before JAX starts: the suite runs on 8 simulated devices, and leaves the user's compile cache alone.
-os.environ["JAX_PLATFORMS"] = "cpu"
+DEVICE = os.environ.get("TEST_DEVICE")  # `make gpu-check` names one; the CPU is then the reference
+os.environ["JAX_PLATFORMS"] = f"{DEVICE},cpu" if DEVICE not in (None, "cpu") else "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(tempfile.gettempdir()) / "isoflop-test-compile-cache"))
 # Tiny models take far longer to compile than to run. With XLA_FLAGS set, even to nothing, XLA optimises as usual.
 old_emitters = " --xla_cpu_use_fusion_emitters=false" * version("jax").startswith("0.10.")
-os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0{old_emitters}")
+quick = f"--xla_backend_optimization_level=0{old_emitters}"
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_deterministic_ops=true" if DEVICE else quick)
+
+# These matter on a GPU too, beside those in tests/devices.
+BORROWED = (
+    "tests/decoding/test_generation.py::test_cached_beams_score_as_the_uncached_model_does",
+    "tests/decoding/test_generation.py::test_greedy_is_the_uncached_argmax_in_any_batch",
+    "tests/training/test_pretraining.py::test_a_run_learns_and_logs",
+    "tests/training/test_pretraining.py::test_resumed_equals_uninterrupted",
+)
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.startswith(BORROWED):
+        item.add_marker(pytest.mark.gpu)
+
+
+@pytest.fixture(scope="session")
+def borrowed():
+    return BORROWED
+
+
+@pytest.fixture(autouse=bool(DEVICE))
+def true_float32_references(request):
+    """The decoding tests compute their references at JAX's default precision, which on a GPU is below float32."""
+    import jax
+
+    with jax.default_matmul_precision("highest" if request.node.nodeid.startswith("tests/decoding") else None):
+        yield
 
 
 @pytest.fixture(scope="session")
