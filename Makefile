@@ -22,7 +22,7 @@ lint: $(VENV)/.has-lint
 	$(BIN)/lint-imports
 
 # `make benchmark OPTIONS="'bert-*' --together"` times some rows. NEEDS= installs nothing, as on a machine with no network.
-NEEDS = $(VENV)/.has-peers $(VENV)/.has-test $(if $(shell command -v nvidia-smi),$(VENV)/.has-cuda)
+NEEDS = $(VENV)/.has-peers $(VENV)/.has-test $(if $(shell command -v nvidia-smi),$(VENV)/.has-cuda13)
 benchmark: $(NEEDS)
 	$(BIN)/python -m benchmarks.side_by_side $(OPTIONS)
 

@@ -114,7 +114,8 @@ class Contender:
 
     def _ask(self, request: int | str) -> None:
         assert self._process.stdin
-        print(request, file=self._process.stdin, flush=True)
+        if self._process.poll() is None:  # reading its answer says what became of it
+            print(request, file=self._process.stdin, flush=True)
 
     def _read(self) -> Result:
         assert self._process.stdout

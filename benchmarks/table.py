@@ -72,8 +72,12 @@ def notes(records: list[Record], commands: Record | None, ceiling: float) -> lis
 
 
 def show(results: Path, markdown: bool = False) -> None:
+    """Only the rows of the device that was timed last, since they share one ceiling."""
     latest = {record["work"]: record for record in map(json.loads, results.read_text().splitlines())}
-    records = [latest[name] for name in WORKS if name in latest]
+    stepped = [record for record in latest.values() if record.get("kind") not in (None, "preparing")]
+    device = max(stepped, key=lambda record: record.get("date", ""))["results"][0]["device"] if stepped else "cpu"
+    others = [record for record in stepped if record["results"][0]["device"] != device]
+    records = [latest[name] for name in WORKS if name in latest and latest[name] not in others]
     ceilings = [result.get("ceiling", 0) for record in records for result in record["results"]]
     rows, lines = (
         [cells(record, max(ceilings)) for record in records],

@@ -8,7 +8,7 @@ from isoflop.models.config import ModelConfig
 from isoflop.models.kernels import matmul
 from isoflop.models.layers import Dense, Norm, activate
 from isoflop.models.noise import Noise, dropout, fold
-from isoflop.models.packing import members
+from isoflop.models.packing import is_packed, members
 
 
 class Transform(nn.Module):
@@ -60,7 +60,9 @@ class Pooler(nn.Module):
         """[batch, length, width] -> [batch, texts, width]. The first tokens of packed texts must lead their row."""
         config, texts = self.config, members(mask)
         if config.pooling == "mean":
-            pooled = jnp.where(texts[..., None], hidden[:, None], 0).sum(2) / texts.sum(2, keepdims=True).clip(1)
+            # A product would count in a step's price, but only prediction packs its rows.
+            sums = texts @ hidden if is_packed(mask) else hidden.sum(1, keepdims=True, where=mask[..., None])
+            pooled = sums / texts.sum(2, keepdims=True).clip(1)
         else:
             pooled = hidden[:, : texts.shape[1]]
         if config.pooler == "transform":

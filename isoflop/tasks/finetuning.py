@@ -233,7 +233,8 @@ class Finetuning:
 
     def _encode_once(self, generator: np.random.Generator) -> tuple[Split, list[Example]]:
         """The whole training split in a seeded order. The task's next seed need not encode it again."""
-        key, train = (self.task.hash, self.tokenizer.hash, self.model, self._reading), self.task.train
+        key = (self.task.hash, self.tokenizer.hash, self.tokenizer.chat_template, self.model, self._reading)
+        train = self.task.train
         if key not in _last_encoded:
             _last_encoded.clear()
             _last_encoded[key] = self._encode(train)

@@ -1,9 +1,9 @@
 """Which devices a run uses, and how it computes on them."""
 
 import ctypes
-import mmap
 import os
 import platform
+import resource
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -19,6 +19,7 @@ from isoflop.runs.dashboards import require_installed
 from isoflop.settings import keys, override, require, require_positive
 from isoflop.training.hosts import join
 
+ADVISE_HUGE_PAGES = 14  # Linux's MADV_HUGEPAGE
 NARROW_WIDTH = 384
 # Past these sizes a CPU loops over the layers, so that compiling takes no longer for a deeper model.
 UNROLLED_LAYERS, UNROLLED_WIDTH = 32, 1024
@@ -99,11 +100,15 @@ def _keep_memory() -> None:
     trim_threshold, mmap_max, arena_max, fast_bins = -1, -4, -8, 1
     for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1), (fast_bins, 0)):
         libc.mallopt(option, value)
-    # The heap grows into this range from now on, in huge pages. Until then it is only addresses.
-    size, libc.valloc.restype = os.sysconf("SC_PHYS_PAGES") // 2 * mmap.PAGESIZE, ctypes.c_void_p
+    rationed = Path("/proc/sys/vm/overcommit_memory")
+    if resource.getrlimit(resource.RLIMIT_AS)[0] >= 0 or not rationed.exists() or rationed.read_text().strip() == "2":
+        return
+    # The heap grows into this range from now on, in huge pages. Until then it is only addresses, which cost nothing.
+    size, libc.valloc.restype = os.sysconf("SC_PHYS_PAGES") // 2 * resource.getpagesize(), ctypes.c_void_p
     start = ctypes.c_void_p(libc.valloc(ctypes.c_size_t(size)))
-    libc.madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
-    libc.free(start)
+    if start.value:
+        libc.madvise(start, ctypes.c_size_t(size), ADVISE_HUGE_PAGES)
+        libc.free(start)
 
 
 def choose_devices(
