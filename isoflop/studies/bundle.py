@@ -3,12 +3,14 @@
 import logging
 import os
 import shutil
+import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from isoflop.errors import UserError
+from isoflop.errors import Busy, UserError
 from isoflop.files import as_path, local_copy, new_folder, read_json, remove, require_unused, write_bytes, write_json
 from isoflop.runs.folder import WITHHELD, Record, RunFolder
 from isoflop.settings import require
@@ -26,7 +28,7 @@ from isoflop.studies.bundle_files import (
 )
 from isoflop.studies.bundle_merging import merged
 from isoflop.studies.bundle_privacy import Scrubber, each_string
-from isoflop.studies.manifest import FILE_NAME, read_manifest
+from isoflop.studies.manifest import FILE_NAME, SOURCE, read_manifest
 from isoflop.studies.results import thinned_curve
 from isoflop.studies.status import RECENT_ROWS
 
@@ -37,7 +39,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-SOURCE = "source.json"  # in a study's folder: what it was last run from
 TASK_TEXT = ("labels", "templates")  # in a fine-tune's config
 LOCAL_SETTINGS = ("corpus", "tasks", "distributed", "hosts", "host", "coordinator", "wandb")
 # These repeat the other files of a report, and differ each time. `isoflop report` makes them.
@@ -57,25 +58,26 @@ def bundle(folder: str | Path, out: str | Path, weights: bool = False, study: st
     `study` is the study's file or shipped name, for a folder that has no record of it.
     """
     folder, out = as_path(folder), as_path(out)
-    if not is_bundle(out):
+    old = read_bundle(out) if is_bundle(out) else None
+    if not old:
         require_unused(out)
     manifest = read_manifest(folder)
     require(manifest.cells, f"The study in {folder} has not been prepared yet. Try again once a run has begun.")
     source = read_json(folder / SOURCE) if (folder / SOURCE).is_file() else {}
     if study:
-        source = _source(study, source.get("overrides", {}))
+        source = _source(study, (source or (old.source if old else {})).get("overrides", {}))
         require(
             source and Path(study).stem == manifest.name, f"--study must be the file of {manifest.name}, not {study}."
         )
     code = source.pop("text", None)
     contents, originals = _gather(folder, each_string(Scrubber().text, source))
-    if is_bundle(out):
-        contents = merged(read_bundle(out), contents)
+    if old:
+        contents = merged(old, contents)
     if not contents.source:
         logger.warning(f"{folder} has no record of its study file, so the bundle lacks it. Name it with --study.")
 
     written, files = _report(contents)  # refuses what cannot be compared, before anything is written
-    if is_bundle(out):
+    if old:
         write_bundle(out, contents)
     else:
         with new_folder(out) as partial:
@@ -101,7 +103,7 @@ def report(study_folder: str | Path) -> "Report":
 
 
 def restore(bundle_folder: str | Path, study_folder: str | Path) -> int:
-    """Recreates a bundle's ended runs, without weights, and returns their number. Runs that are there stay."""
+    """Recreates a bundle's ended runs, without weights, and returns their number. Ended and running ones stay."""
     contents, folder = read_bundle(as_path(bundle_folder)), as_path(study_folder)
     if not (folder / FILE_NAME).exists():
         try:
@@ -111,14 +113,24 @@ def restore(bundle_folder: str | Path, study_folder: str | Path) -> int:
                 raise
         folder.mkdir(parents=True, exist_ok=True)
         write_json(folder / FILE_NAME, contents.study)
-    missing = [name for name in sorted(contents.runs) if RunFolder(folder / name).config() is None]
-    ended = set(filter(contents.has_ended, missing))
+    ended, count = set(filter(contents.has_ended, contents.runs)), 0
     around = {str(parent) for name in ended for parent in Path(name).parents}  # was being trained again
-    for name in missing:
-        if name in ended or name in around:
-            unpack_run(contents, name, folder / name)
-    logger.info(f"Restored {len(ended):,} runs from {bundle_folder}")
-    return len(ended)
+    # A run whose weights a fine-tune awaits must be trained anyway, so it keeps the progress that it has made.
+    cells = read_manifest(folder).all_cells()
+    awaited = {cell.folder for cell in cells if any(each.folder not in ended for each in cell.finetunes)}
+    if_begun, if_absent = ended - awaited, ended | around
+    for name in sorted(contents.runs):
+        run = RunFolder(folder / name)
+        if not run.result() and name in (if_begun if (config := run.config()) else if_absent):
+            with suppress(Busy), run.claim(config or contents.runs[name]["config"]):
+                if not run.result():  # or another shard has just restored it
+                    unpack_run(contents, name, run.path)
+                    run.drop_steps()
+                    count += name in ended
+            while run.config() is None and run.is_running():  # its holder refuses a folder with only fine-tunes in it
+                time.sleep(0.1)
+    logger.info(f"Restored {count:,} runs from {bundle_folder}")
+    return count
 
 
 def run(
@@ -137,20 +149,15 @@ def run(
     docs/clusters.md has the options of `launch`. With `launcher="slurm"` or `dry_run`, returns at once with what
     was, or would be, started.
     """
-    source = _source(study, overrides or {})  # now, since the file may be edited while the study runs
-    if launch.get("dry_run"):
-        source = {}
-    elif from_bundle:
-        restore(from_bundle, out)
-    try:
-        return launchers.run(study, out, overrides, corpus, tasks, shard, **launch)
-    except UserError:
-        source = {}
-        raise
-    finally:
-        record = as_path(out) / SOURCE
-        if source and (as_path(out) / FILE_NAME).is_file() and not (record.is_file() and read_json(record) == source):
-            write_json(record, source)
+    if from_bundle:
+        name, own = read_bundle(as_path(from_bundle)).study["name"], Path(study).stem
+        require(
+            name in (own, Scrubber().text(own)),
+            f"{from_bundle} holds the study {name}, not {own}. Run that study, or leave out --from.",
+        )
+        if not launch.get("dry_run"):
+            restore(from_bundle, out)
+    return launchers.run(study, out, overrides, corpus, tasks, shard, _source(study, overrides or {}), **launch)
 
 
 def _source(study: str | Path, overrides: Mapping[str, Any]) -> Record:

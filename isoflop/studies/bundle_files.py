@@ -15,8 +15,8 @@ from isoflop.settings import require
 from isoflop.studies.manifest import FILE_NAME, parse_manifest
 
 INDEX, RUNS, CURVES = "bundle.json", "runs.jsonl", "curves.jsonl"
-# The files of a run. A config shows that it has begun, so an unpacking that is killed must write that one last.
-RECORDS = ("provenance", "result", "config")
+# The files of a run. A result shows that it has ended, so an unpacking that is killed must write that one last.
+RECORDS = ("config", "provenance", "result")
 ENDED = ("finished", "diverged")
 
 

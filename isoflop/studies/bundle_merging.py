@@ -30,7 +30,23 @@ def merged(old: Contents, new: Contents) -> Contents:
     newer = list(filter(is_newer, new.runs))
     runs = old.runs | {name: new.runs[name] for name in newer}
     curves = old.curves | {name: new.curves[name] for name in newer if name in new.curves}
+    _require_one_recipe(study, {name: run for name, run in runs.items() if "result" in run or name in new.runs})
     return Contents(study, new.source or old.source, runs, curves)
+
+
+def _require_one_recipe(study: Record, runs: dict[str, Record]) -> None:
+    """An arm's seeds are averaged and its budgets joined, so its runs may differ only in those and by tuning."""
+    first: dict[Hashable, object] = {}
+    for cell in cells_of(study):
+        name, tuned = qualified(cell["arm"], cell.get("qualifier", "")), cell.get("tuned", {})
+        for run in (run for run in (cell, *cell["finetunes"]) if run["folder"] in runs):
+            task = run.get("task")
+            recipe = runs[run["folder"]]["config"] | {"seed": None, "start" if task else "steps": None}
+            require(
+                first.setdefault((name, task), set(tuned)) == set(tuned)
+                and first.setdefault((name, task, cell.get("trial", False), *sorted(tuned.items())), recipe) == recipe,
+                f"The bundle holds seeds or budgets of {name} from other settings or data. {CURE}",
+            )
 
 
 def _cells(old: Contents, new: Contents, kind: str) -> list[Record]:

@@ -11,6 +11,7 @@ from isoflop.files import read_json, write_json
 from isoflop.studies.tuning import Search, read_search
 
 FILE_NAME = "study.json"
+SOURCE = "source.json"  # beside it: the study file and overrides that it was made from, for a bundle
 CONTROL = "control"
 
 Value = str | float | bool

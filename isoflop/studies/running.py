@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from isoflop.errors import Busy, UserError, unknown
-from isoflop.files import as_path, require_unused, undone_on_mistake
+from isoflop.files import as_path, require_unused, undone_on_mistake, write_json
+from isoflop.runs.folder import Record
 from isoflop.settings import require
 from isoflop.studies import jobs
 from isoflop.studies.budgets import without_rate
 from isoflop.studies.definition import Sources
 from isoflop.studies.design import Design, design
 from isoflop.studies.jobs import Slot, Stage, shard_jobs, stages
-from isoflop.studies.manifest import FILE_NAME, Manifest, write_manifest
+from isoflop.studies.manifest import FILE_NAME, SOURCE, Manifest, write_manifest
 from isoflop.studies.report import Report, report, summary
 from isoflop.studies.results import read_results
 from isoflop.studies.tuning import read_search
@@ -40,6 +41,7 @@ def run(
     corpus: Sources | None = None,
     tasks: Sources | None = None,
     shard: tuple[int, int] | None = None,
+    source: Record | None = None,
 ) -> Report:
     """Runs whatever of a study is not yet in `out`, and writes its report. Everything is checked before training.
 
@@ -51,7 +53,7 @@ def run(
         not hosts.anyone(on_first(lambda: f"{index}/{count}") != f"{index}/{count}")[0],
         "These processes train together, but were given different shards. To keep them apart, add distributed=false.",
     )
-    on_first(runner.prepare)
+    on_first(lambda: runner.prepare(source))
     if not slots:
         logger.warning(f"Shard {index}/{count} has nothing to do. A ladder, or what one search tunes, is not split.")
     _finish(runner.train, jobs.trials(asked, slots))
@@ -59,7 +61,14 @@ def run(
     return runner.report(others_are_running=count > 1)
 
 
-def run_jobs(asked: Design, out: str | Path, stage: str, indices: Iterable[int], inputs: Inputs | None = None) -> None:
+def run_jobs(
+    asked: Design,
+    out: str | Path,
+    stage: str,
+    indices: Iterable[int],
+    inputs: Inputs | None = None,
+    source: Record | None = None,
+) -> None:
     """Does these jobs of one of the study's `stages` in this process. A finished job is skipped.
 
     Calls that are given the same `inputs` read the corpus, tokenizers and tasks once.
@@ -70,7 +79,7 @@ def run_jobs(asked: Design, out: str | Path, stage: str, indices: Iterable[int],
         raise unknown("stage", stage, counts)
     require(all(0 <= index < counts[stage] for index in indices), f"The jobs of {stage} are 0 to {counts[stage] - 1}.")
     if stage == "prepare":
-        on_first(runner.prepare)
+        on_first(lambda: runner.prepare(source))
     elif stage == "report":
         runner.report()
     else:
@@ -101,8 +110,8 @@ class _Runner:
     def __init__(self, asked: Design, out: Path, inputs: Inputs | None = None) -> None:
         self.asked, self.out, self.inputs = asked, out, inputs or Inputs(asked, out / DATA)
 
-    def prepare(self) -> None:
-        """Makes the tokenizers and token stores, checks every run, and writes study.json."""
+    def prepare(self, source: Record | None = None) -> None:
+        """Makes the tokenizers and token stores, checks every run, and writes study.json and its `source`."""
         asked, inputs, slots = self.asked, self.inputs, jobs.cells(self.asked)
         if not (self.out / FILE_NAME).exists():
             try:
@@ -118,6 +127,8 @@ class _Runner:
             logger.warning("The study has no tasks, so it will give no verdict. They can be added later with --tasks.")
         manifest = Manifest(asked.name, asked.convention, inputs.task_entries, cells, trials, bool(asked.budgets))
         write_manifest(self.out, manifest)
+        if source:
+            write_json(self.out / SOURCE, source)
 
     def _check(self) -> None:
         """As much as can be comes before the slow tokenising."""

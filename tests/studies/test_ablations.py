@@ -88,6 +88,9 @@ def test_presets_are_ordered_by_what_a_token_costs(swept_study, edit_json):
         for index, count in enumerate(tokens, 1):
             edit_json(study / f"{index}-0-0/result.json", tokens=count)
         assert [row[-1] for row in ablation_tables(read_results(study))["ablation-model"].rows] == [note, "", ""]
+    for seed in range(3):  # as while they are pre-trained again for their weights
+        (study / f"1-0-{seed}/result.json").unlink()
+    assert [row[-1] for row in ablation_tables(read_results(study))["ablation-model"].rows] == ["best", "", ""]
 
 
 def test_values_stay_text_and_old_ablations_are_removed(swept_study, tmp_path):

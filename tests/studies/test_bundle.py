@@ -4,6 +4,7 @@ import random
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 import isoflop
 from isoflop.cli.main import main
 from isoflop.errors import UserError
+from isoflop.files import read_json, write_json
 from isoflop.runs.folder import RunFolder
 from isoflop.studies.bundle_privacy import Scrubber
 from isoflop.studies.manifest import read_manifest, write_manifest
@@ -140,6 +142,98 @@ def test_nothing_is_overwritten(synthetic_study, tmp_path, undrawn):
             isoflop.bundle(study, out)
     write_manifest(study, whole)
     assert files(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("run", "change", "tuned", "is_refused"),
+    [
+        ("1-0-1", {"seed": 1, "steps": 400}, {}, False),
+        ("1-0-1/0-0", {"seed": 1000, "start": "other"}, {}, False),
+        ("1-0-1", {"optimizer": {"learning_rate": 0.1}}, {}, True),
+        ("1-1-0", {"optimizer": {"learning_rate": 0.1}}, {}, True),
+        ("1-0-1", {"start": "other"}, {}, True),
+        ("1-0-1/0-0", {"steps": 400}, {}, True),
+        ("0-0-1/0-0", {"batch": 4}, {}, True),
+        ("1-0-1", {}, {"batch": 4}, True),
+    ],
+)
+def test_other_seeds_and_budgets_need_the_same_recipe(
+    synthetic_study, tmp_path, undrawn, edit_json, run, change, tuned, is_refused
+):
+    study, out = synthetic_study(budgets=(1e13, 4e13), seeds=2), tmp_path / "bundle"
+    whole = read_manifest(study)
+    keep_cells(study, lambda cell: cell.folder.endswith("-0-0"))
+    isoflop.bundle(study, out)
+    before = files(out)
+    later = tuple(replace(cell, tuned=tuned) for cell in whole.cells if cell.folder[1:] == run[1:5])
+    write_manifest(study, replace(whole, cells=later))
+    edit_json(study / run / "config.json", **change)
+    assert main(["bundle", str(study), "--out", str(out)]) == 2 * is_refused
+    assert (files(out) == before) == is_refused
+
+
+def test_naming_the_study_keeps_the_bundles_overrides(synthetic_study, tmp_path, undrawn):
+    study, out, source = synthetic_study(), tmp_path / "bundle", {"file": "demo.py", "overrides": {"batch": "8"}}
+    (tmp_path / "demo.py").write_text("# edited\n")
+    write_json(study / "source.json", source)
+    isoflop.bundle(study, out)
+    (study / "source.json").unlink()
+    isoflop.bundle(study, out, study=tmp_path / "demo.py")
+    assert read_json(out / "bundle.json")["source"] == source and (out / "demo.py").read_text() == "# edited\n"
+
+
+def test_begun_runs_are_restored_unless_they_are_running_or_their_weights_are_needed(
+    synthetic_study, tmp_path, undrawn, edit_json
+):
+    study = synthetic_study()
+    shutil.rmtree(study / "2-0-0/0-0")
+    edit_json(study / "1-0-0/0-0/config.json", labels=["withheld in the bundle"])
+    out, before = isoflop.bundle(study, tmp_path / "bundle").folder, read_results(study).cells
+    runs = [RunFolder(study / name) for name in ("1-0-0", "1-0-0/0-0", "1-0-1", "1-0-2", "2-0-0")]
+    for run in runs:
+        (run.path / "result.json").unlink()
+        (run.checkpoints / "50").mkdir(parents=True)
+    runs[0].log.rewind(50)
+    edit_json(study / "1-0-1/provenance.json", waiting=True)
+    with runs[3].claim(runs[3].config()):
+        assert isoflop.restore(out, study) == 3
+    assert [(bool(run.result()), run.saved_steps()) for run in runs] == 3 * [(True, [])] + 2 * [(False, [50])]
+    assert read_results(study).cells[:5] == before[:5]
+
+
+def test_shards_restore_each_run_once(synthetic_study, tmp_path, undrawn):
+    out = isoflop.bundle(synthetic_study(), tmp_path / "bundle").folder
+    with ThreadPoolExecutor() as pool:
+        assert sum(pool.map(isoflop.restore, 3 * [out], 3 * [tmp_path / "restored"])) == 15
+    assert read_results(tmp_path / "restored").cells == read_results(out).cells
+
+
+def test_another_studys_bundle_is_refused_first(synthetic_study, tmp_path, undrawn):
+    out = isoflop.bundle(synthetic_study(), tmp_path / "bundle").folder
+    with pytest.raises(UserError, match="holds the study demo, not quickstart"):
+        isoflop.run("quickstart", tmp_path / "out", from_bundle=out)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", [None, "local"])
+def test_the_source_is_recorded_between_the_checks_and_training(
+    toy, tiny, write_study_file, tmp_path, monkeypatch, launcher
+):
+    file, out, seen = write_study_file(), tmp_path / "out", []
+
+    def look(*_):
+        seen.append(read_json(out / "source.json"))
+        raise InterruptedError
+
+    monkeypatch.setattr("isoflop.studies.running._finish", look)
+    monkeypatch.setattr("isoflop.studies.launchers.local._rounds", look)
+    with pytest.raises(InterruptedError):
+        isoflop.run(file, out, tiny | {"steps": 10, "seeds": [3]}, toy / "corpus.txt", launcher=launcher)
+    with pytest.raises(UserError, match="missing"):
+        isoflop.run(file, out, tiny | {"steps": 20}, tmp_path / "missing.txt")
+    assert (seen[0]["overrides"]["seeds"], seen[0]["text"]) == ("3", file.read_text())
+    assert seen == [read_json(out / "source.json")]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -104,6 +105,17 @@ def test_missing_cells(synthetic_study, without, expected):
     multipliers, _ = tables(synthetic_study, {"mlm": line(1), "rtd": line(2)}, without)
     assert [row[1] for row in multipliers] == expected
     assert "partial" in multipliers[-1][-1]
+
+
+@pytest.mark.parametrize(
+    ("kept", "expected"), [(BUDGETS[:2], ["≥ 1×", "2×", "< 4×"]), (BUDGETS[:1], ["≥ 1×", "< 4×", "< 16×"])]
+)
+def test_an_arm_may_lack_budgets_of_the_baseline(synthetic_study, kept, expected):
+    study = synthetic_study(lambda arm, budget, *_: budget and line(1 + (arm == "rtd"))(budget), budgets=BUDGETS)
+    results = read_results(study)
+    groups = tuple(group for group in results.groups if group.arm != "rtd" or group.budget in kept)
+    rows = multiplier_table(replace(results, groups=groups)).rows
+    assert [(row[0], row[4]) for row in rows] == [("rtd", each) for each in expected]
 
 
 def test_an_arm_never_crosses_or_beats_its_copy():

@@ -4,6 +4,7 @@ import csv
 import inspect
 import pkgutil
 import re
+import sys
 from dataclasses import replace
 from importlib import import_module
 
@@ -40,6 +41,10 @@ def untraced(monkeypatch):
     yield
     flops.step_price.cache_clear()
     budgets._priced.cache_clear()
+
+
+def test_no_bundled_study_file_hides_a_module():
+    assert "model_size" in NAMES and not {"isoflop", *sys.stdlib_module_names} & {*NAMES}
 
 
 def assert_planned(study, overrides):
@@ -87,7 +92,7 @@ def test_the_plan_shows_both_counts(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("study", "cells"), [("weight_sharing", 3), ("next_sentence", 2), ("isoflop", 5)])
+@pytest.mark.parametrize(("study", "cells"), [("weight_sharing", 3), ("next_sentence", 2), ("model_size", 5)])
 def test_a_tiny_run_reaches_its_report(study, cells, toy, tmp_path, monkeypatch):
     shape = {"layers": 1, "width": 16, "heads": 2, "feed_forward_width": 16, "vocabulary_size": 100}
     monkeypatch.setitem(PRESETS, SIZES["cpu"].model, replace(PRESETS[SIZES["cpu"].model], **shape))

@@ -26,6 +26,7 @@ def run(
     corpus: "Sources | None" = None,
     tasks: "Sources | None" = None,
     shard: tuple[int, int] | None = None,
+    source: dict[str, Any] | None = None,
     *,
     launcher: str | None = None,
     dry_run: bool = False,
@@ -45,8 +46,8 @@ def run(
     if launcher is None:
         from isoflop.studies import running  # launchers leave JAX, and so the GPUs, to their jobs
 
-        return running.run(study, out, overrides, corpus, tasks, shard)
-    with drafted(study, out, overrides or {}, corpus, tasks, shard, logs) as draft:
+        return running.run(study, out, overrides, corpus, tasks, shard, source)
+    with drafted(study, out, overrides or {}, corpus, tasks, shard, logs, source) as draft:
         if launcher == "local":
             return local.run(draft, per_gpu or 1, throttle, dry_run)
         return slurm.submit(draft, slurm.Site(sbatch or {}, setup, throttle, array_size), dry_run)

@@ -50,7 +50,7 @@ def _attempt(folder: Path, out: str, stage: str, index: int, together: bool) -> 
     try:
         with explaining_a_full_disk(out):
             inputs = read_inputs(folder, together)
-            run_jobs(inputs.asked, out, stage, [index], inputs)
+            run_jobs(inputs.asked, out, stage, [index], inputs, Launch.read(folder).source)
     except (UserError, OSError) as error:
         print(f"isoflop: {error}", file=sys.stderr, flush=True)
     except Exception:

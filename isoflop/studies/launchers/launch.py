@@ -49,6 +49,7 @@ class Launch:
     fingerprint: str = ""  # of what the study file gave at launch
     stages: list[Jobs] = field(default_factory=list)
     devices: int = 1  # that the settings count on, and so that the stages on a CPU simulate when they check them
+    source: dict[str, Any] | None = None  # for the study's source.json
 
     @property
     def on_cpu(self) -> dict[str, str]:
@@ -123,6 +124,7 @@ def drafted(
     tasks: Any,
     shard: tuple[int, int] | None,
     logs: str | Path | None,
+    source: dict[str, Any] | None = None,
 ) -> Iterator[Draft]:
     """Copies and checks a study. That is done in another process, since a study file may start JAX."""
     for key in ("distributed", "hosts", "host"):
@@ -136,7 +138,7 @@ def drafted(
     asked = map(as_json, (overrides, corpus, tasks, shard))
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
-        Launch(str(study), str(out), str(Path.cwd()), *asked).write(scratch)
+        Launch(str(study), str(out), str(Path.cwd()), *asked, source=source).write(scratch)
         environment = os.environ | ENVIRONMENT | ON_CPU
         status = subprocess.run(command("snapshot", scratch), env=environment, stdout=2, check=False).returncode
         if (scratch / MISTAKE).exists():

@@ -45,7 +45,7 @@ def multiplier_table(results: Results) -> Table:
 def _multiplier_row(results: Results, ladder: Ladder, rivals: Ladder, target: Group, helped: bool) -> list[str]:
     tasks, budget = results.manifest.tasks, target.budget
     scores, control = target.scores(tasks), results.controls.get(target.plan.control)
-    row = [ladder[budget].name, format_flops(budget), points(fmean(scores.values()))]
+    row = [ladder[min(ladder)].name, format_flops(budget), points(fmean(scores.values()))]
     cheaper = [group.scores(tasks) for group in (control, *rivals.values()) if group and group.budget < budget]
     if any(each and fmean(each.values()) >= fmean(scores.values()) for each in cheaper):
         return [*row, *[MISSING] * 4, "no gain"]  # compute that the baseline wasted would flatter the arm

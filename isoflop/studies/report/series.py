@@ -58,13 +58,14 @@ def best_group(results: Results, key: str, series: Series) -> tuple[Group | None
     best = max(means, key=means.__getitem__)
     if key == "model":  # a name, so its size is what a token costs
         costs = {value: _flops_per_token(group) for value, group in groups.items()}
-        return groups[best], costs[best] in (min(costs.values()), max(costs.values()))
+        return groups[best], all(costs.values()) and costs[best] in (min(costs.values()), max(costs.values()))
     ends = (min(means), max(means)) if are_numbers(list(means)) else ()  # type: ignore[type-var]
     return groups[best], best != 0 and best in ends
 
 
 def _flops_per_token(group: Group) -> float:
-    return next(cell.flops / cell.result["tokens"] for cell in group.cells if cell.state == "finished")
+    """0 if it is not known, as while runs with scores are pre-trained again for their weights."""
+    return next((cell.flops / cell.result["tokens"] for cell in group.cells if cell.state == "finished"), 0)
 
 
 def are_numbers(values: Sequence[Value]) -> bool:

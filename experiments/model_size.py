@@ -1,6 +1,6 @@
 """Which size of model is best for a budget? A larger one takes fewer steps.
 
-    isoflop run isoflop --corpus corpus/ --out runs/isoflop
+    isoflop run model_size --corpus corpus/ --out runs/model_size
 
 Depth and width grow together, from half to twice those of the size's preset, or of `model=`. All have its learning
 rate, unless `tune.optimizer.learning_rate=A,B,C` chooses one for each.
