@@ -138,7 +138,7 @@ def drafted(
     asked = map(as_json, (overrides, corpus, tasks, shard))
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
-        Launch(str(study), str(out), str(Path.cwd()), *asked, source=source).write(scratch)
+        replace(Launch(str(study), str(out), str(Path.cwd()), *asked), source=source).write(scratch)
         environment = os.environ | ENVIRONMENT | ON_CPU
         status = subprocess.run(command("snapshot", scratch), env=environment, stdout=2, check=False).returncode
         if (scratch / MISTAKE).exists():
