@@ -38,7 +38,7 @@ def pretraining(work: Work, variant: Variant, folder: Path) -> Side:
     batch = config.objective.examples(config.length).placeholder(config.batch)
     batch["tokens"] = random_tokens(batch["tokens"].shape, model.vocabulary_size)
     batch["mask"][:] = batch["content"][:] = True
-    state, steps = trainer.initial_state(seed=0, batch=batch), count()
+    state, steps = trainer.initial_state(seed=0), count()
 
     def run() -> jax.Array:
         nonlocal state

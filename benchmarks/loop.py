@@ -50,9 +50,11 @@ def loop(work: Work, variant: Variant, folder: Path) -> Side:
         return train(replace(job, steps=next(lengths)), run, Execution())["steps"]
 
     def bare() -> float:
-        state = job.trainer.initial_state(0, batch)
+        state, ratios = job.trainer.initial_state(0), {}
         for step in range(next(lengths)):
+            earlier = ratios
             state, ratios = job.trainer.step(state, batch, Clock(0, step, job.learning_rate(step)))
+            jax.block_until_ready(earlier)  # CPU devices with a long queue of steps can wait for each other for ever
         return jax.block_until_ready((state, ratios))[1]["loss"][0]
 
     return side(
@@ -74,7 +76,7 @@ def timed(job: Job, last: int, times: dict[int, float]) -> Job:
 
 def seconds_per_step(job: Job, run: RunFolder) -> tuple[float, float]:
     """Of the bare step, and of the loop around a step that does nothing. Their difference would drown in noise."""
-    state, batch, times = job.trainer.initial_state(0, job.batch(0)), job.batch(0), {}
+    state, batch, times = job.trainer.initial_state(0), job.batch(0), {}
     for step in range(WARM_UP + STEPS + 1):
         times[step] = time.process_time()
         state, ratios = jax.block_until_ready(job.trainer.step(state, job.batch(step), Clock(0, step, 1e-6)))
@@ -89,7 +91,7 @@ def seconds_to_resume(job: Job, run: RunFolder, step: int) -> float:
     """Until the first step has been started."""
     if not run.path.exists():
         with closing(Checkpoints(run)) as checkpoints:
-            checkpoints.save(step, job.trainer.initial_state(0, job.batch(0)), {})
+            checkpoints.save(step, job.trainer.initial_state(0), {})
         for row in range(20, step + 1, 20):
             run.log.append({"step": row, **job.spent(row), "loss": 5.0, "seconds": 0.1 * row})
     times, start = {}, time.process_time()

@@ -30,12 +30,12 @@ def compare(model: str, objective: str, overrides: dict[str, str]) -> dict[str, 
     sizes = (placeholder_tokens(config.model), config.batch, config.length)
     trainer = Trainer(config.model, config.objective, config.optimizer, *sizes, asked.execution)
     batch = trainer.layout.placeholder
-    trainer.initial_state(0, batch)  # so that everything is compiled
+    trainer.initial_state(0)  # so that everything is compiled
 
     # A CPU keeps no account of its arrays, so there it is the growth of the process that is measured.
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
-    before, state = resident("VmRSS"), trainer.initial_state(0, batch)
+    before, state = resident("VmRSS"), trainer.initial_state(0)
     for step in range(STEPS):
         state, _ = jax.block_until_ready(trainer.step(state, batch, Clock(0, step, 1e-4)))
     measured = (trainer.devices[0].memory_stats() or {}).get("peak_bytes_in_use") or resident("VmHWM") - before

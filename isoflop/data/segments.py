@@ -59,8 +59,8 @@ class SegmentEncoder(dict[str, bytes]):
         # Most segments are one known character. Only the others pass through Python.
         sizes, ids = np.diff(starts, append=len(codes)), self._ids[codes[starts]]
         longer = sizes > 1
-        text = np.insert(codes[np.repeat(longer, sizes)], np.cumsum(sizes[longer])[:-1], ord(" "))
-        found = list(map(self.__getitem__, text.tobytes().decode("utf-32-le").split(" ")))
+        spaced = np.insert(codes[np.repeat(longer, sizes)], np.cumsum(sizes[longer])[:-1], ord(" "))
+        found = list(map(self.__getitem__, spaced.tobytes().decode("utf-32-le").split(" ")))
         sizes[longer] = np.fromiter(map(len, found), int) // 4
         ids = np.repeat(ids, sizes).view(np.uint32)
         ids[np.repeat(longer, sizes)] = np.frombuffer(b"".join(found), np.uint32)

@@ -26,7 +26,9 @@ def row_lengths(model: ModelConfig, sizes: np.ndarray, compilation: float) -> li
 
     def saved(length: int) -> float:
         shapes = np.array([(longest, 0), (length, 0)])
-        return -SLOWER_ATTENTION * np.diff(row_flops(model, shapes) / shapes[:, 0])[0] * lengths[lengths <= length].sum()
+        return (
+            -SLOWER_ATTENTION * np.diff(row_flops(model, shapes) / shapes[:, 0])[0] * lengths[lengths <= length].sum()
+        )
 
     short = max(SHORT_ROWS, key=saved)
     return [longest, short] if saved(short) > compilation else [longest]

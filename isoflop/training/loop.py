@@ -117,7 +117,7 @@ def train(job: Job, run: RunFolder, execution: Execution) -> dict[str, Any]:
 def _first_state(job: Job, run: RunFolder, checkpoints: Checkpoints, log: "_Log") -> State:
     steps, batch = on_first(run.saved_steps), job.batch(0)
     restored = checkpoints.restore(steps, job.trainer.abstract_state(batch)) if steps else None
-    step, state, notes = restored or (0, job.trainer.initial_state(job.seed, batch, job.start, job.given), {})
+    step, state, notes = restored or (0, job.trainer.initial_state(job.seed, job.start, job.given), {})
     if step:
         logger.info(f"{job.label}: resuming at step {step:,} of {job.steps:,}")
     log.resume(step, notes)

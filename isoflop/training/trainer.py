@@ -70,7 +70,7 @@ class Trainer:
         return self._programs.own_rows(self._batch)
 
     def initial_state(
-        self, seed: int, batch: Batch, start: Callable[[Parameters], Parameters] = dict, given: Given = lambda _: {}
+        self, seed: int, start: Callable[[Parameters], Parameters] = dict, given: Given = lambda _: {}
     ) -> State:
         """The parts that are `given` and random others, which `start` may then change, and a fresh optimiser."""
         batch = self.layout.placeholder  # of one shape, whatever the run's first batch is

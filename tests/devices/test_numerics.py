@@ -79,7 +79,7 @@ def test_a_bf16_run_tracks_the_float32_loss_curve_and_repeats_exactly():
     def losses(precision):
         execution = Execution(precision=precision, devices=1)
         trainer = Trainer(model, MaskedLM(), OptimizerConfig(), placeholder_tokens(model), 8, LENGTH, execution)
-        state = trainer.initial_state(0, batch)
+        state = trainer.initial_state(0)
         for step, tokens in enumerate(rows.astype(np.int32)):
             state, ratios = trainer.step(state, batch | {"tokens": tokens}, Clock(0, step, 3e-3))
             yield float(ratios["loss"][0])

@@ -27,7 +27,7 @@ def trainer(config, **execution):
 
 def test_the_state_is_created_sharded():
     sharded = trainer(pretrain_config("llama-tiny", "causal_lm", SMALL), fsdp=8)
-    leaves = jax.tree.leaves(sharded.initial_state(0, sharded.layout.placeholder))
+    leaves = jax.tree.leaves(sharded.initial_state(0))
     held = sum(leaf.addressable_shards[0].data.nbytes for leaf in leaves)
     assert held == sharded.layout.state_bytes() == pytest.approx(sum(leaf.nbytes for leaf in leaves) / 8, rel=0.02)
 

@@ -39,7 +39,7 @@ def trained(objective, length=LENGTH, **execution):
     """The change in the weights over three steps, and the metrics."""
     assert MODEL.dropout > 0 and MODEL.attention_dropout > 0
     trainer = Trainer(MODEL, objective, OPTIMIZER, placeholder_tokens(MODEL), ROWS, length, Execution(**execution))
-    state = trainer.initial_state(0, uneven_batch(0, LENGTH))
+    state = trainer.initial_state(0)
     before, metrics = jax.tree.map(np.array, state.parameters), []
     for step in range(3):
         state, ratios = trainer.step(state, uneven_batch(step, length), Clock(7, step, 0.1))
@@ -78,7 +78,7 @@ def test_bf16_tracks_float32_with_float32_weights():
 def test_the_logged_loss_is_the_papers_sum():
     trainer = Trainer(MODEL, RTD, OPTIMIZER, placeholder_tokens(MODEL), ROWS, LENGTH, Execution(devices=8))
     batch = uneven_batch(0, LENGTH)
-    metrics = averages([trainer.step(trainer.initial_state(0, batch), batch, Clock(0, 0, 0.0))[1]])
+    metrics = averages([trainer.step(trainer.initial_state(0), batch, Clock(0, 0, 0.0))[1]])
     assert metrics["loss"] == pytest.approx(metrics["mlm_loss"] + 50 * metrics["rtd_loss"])
     assert metrics["mlm_loss"] == pytest.approx(np.log(150), rel=0.02)
     assert metrics["rtd_loss"] == pytest.approx(np.log(2), rel=0.02)
