@@ -1,5 +1,6 @@
 """The one training step, and its evaluating twin. Pure functions, the same on one device and on many."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from isoflop.models.config import ModelConfig
 from isoflop.models.noise import Noise
 from isoflop.models.stack import Parameters, unstack_matrices
 from isoflop.objectives.base import Batch, Network, Objective, Output, Ratio, Weights
+from isoflop.settings import require
 from isoflop.training.optimizers import OptimizerConfig, build_optimizer
 
 Ratios = dict[str, Ratio]
@@ -98,7 +100,12 @@ class Learner:
         count = len(batch["tokens"])
         first = count * jax.lax.axis_index(self.axis) if self.axis and on_devices else 0
         noise = Noise.of(clock.seed, clock.step, first + jnp.arange(count))
-        batch, weights = self.objective.prepare(batch, self.special, noise.fold("prepare"))
+        prepared = self.objective.prepare(batch, self.special, noise.fold("prepare"))
+        require(
+            isinstance(prepared, tuple | list) and len(prepared) == 2 and isinstance(prepared[1], Mapping),
+            "An objective's prepare must return the batch and a dict with the weights of each loss term.",
+        )
+        batch, weights = prepared
         return batch, {name: value.astype(jnp.float32) for name, value in weights.items()}, noise.fold("dropout")
 
     def _forward(self, parameters: Parameters, batch: Batch, noise: Noise | None) -> Output:
@@ -116,9 +123,31 @@ class Learner:
 
 def _weigh(output: Output, weights: Weights, totals: dict[str, jax.Array]) -> tuple[jax.Array, Ratios]:
     """These rows' share of the whole batch's loss, and their metrics."""
+    _check(output, weights)
     loss, ratios = jnp.zeros(()), dict(output.metrics)
     for name, weight in weights.items():
         weighted = jnp.sum(output.losses[name] * weight)
         loss += output.scales.get(name, 1.0) * weighted / jnp.where(totals[name] > 0, totals[name], 1)
         ratios[f"{name}_loss"] = (weighted, weight.sum())
     return loss, {**ratios, "loss": (loss, jnp.ones(()))}
+
+
+def _check(output: Output, weights: Weights) -> None:
+    """Refuses, while tracing, the slips in an objective that would otherwise train on another loss than was meant."""
+    require(isinstance(output, Output), f"An objective's forward must return an Output, not {type(output).__name__}.")
+    require(
+        output.losses.keys() == weights.keys() >= output.scales.keys(),
+        f"The objective's prepare weighs the terms {sorted(weights)}, but its forward gives losses for "
+        f"{sorted(output.losses)} and scales for {sorted(output.scales)}. Use the same names in both.",
+    )
+    for name, weight in weights.items():
+        require(
+            jnp.shape(output.losses[name]) == weight.shape,
+            f"The loss '{name}' has the shape {jnp.shape(output.losses[name])}, but its weights have {weight.shape}. "
+            "Return a loss for each weight; the trainer takes the mean.",
+        )
+    for name, ratio in output.metrics.items():
+        require(
+            isinstance(ratio, tuple | list) and len(ratio) == 2,
+            f"The metric '{name}' must be a pair of a sum and a count, as share(hits, among) returns.",
+        )

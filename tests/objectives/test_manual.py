@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from isoflop.errors import UserError
 from isoflop.models.config import ModelConfig
 from isoflop.objectives.catalog import OBJECTIVES
 from isoflop.studies.planning import plan
@@ -66,3 +67,20 @@ def test_the_new_models_learn(write_study):
     for arm in ("plain", "local", "shared"):
         losses = [row["mlm_loss"] for row in logged(arm) if "mlm_loss" in row]
         assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        (', {"detection": batch["mask"]}', "", "prepare must return the batch and a dict"),
+        ("return Output(", "return dict(", "must return an Output, not dict"),
+        ('losses={"detection"', 'losses={"extra": logits, "detection"', r"losses for \['detection', 'extra'\]"),
+        ("metrics={", 'scales={"detect": 2}, metrics={', r"scales for \['detect'\]"),
+        ("(logits, replaced)}", "(logits, replaced).mean()}", r"shape \(\), but its weights have \(8, 16\)"),
+        ("share(logits > 0, among=replaced)", "replaced.mean()", "'recall' must be a pair"),
+    ],
+)
+def test_a_slip_in_the_new_objective_is_named(write_study, right, wrong, message):
+    slipped = NEW_OBJECTIVE.replace(right, wrong).replace('"mlm": arm("mlm"), ', "")
+    with pytest.raises(UserError, match=message):
+        plan(write_study(slipped), {**SMALL, "model.layers": 1})
