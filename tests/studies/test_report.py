@@ -9,7 +9,7 @@ import sys
 import pytest
 from rich.console import Console
 
-from isoflop.studies.report import formats, report
+from isoflop.studies.report import figures, formats, report
 from isoflop.studies.report.content import build_document
 from isoflop.studies.report.multipliers import multiplier_table
 from isoflop.studies.report.tables import task_table
@@ -65,6 +65,13 @@ def test_a_study_without_tasks_still_has_its_losses(synthetic_study):
     result = report(synthetic_study(tasks=(), arms=["mlm"]))
     assert [path.name for path in result.folder.glob("*.png")] == ["loss.png"]
     assert score_rows(result.folder) == []
+
+
+@pytest.mark.parametrize(("low", "bottom"), [(0.5, -3), (-0.5, -103)])
+def test_a_wide_interval_is_cut_at_the_range_of_scores(synthetic_study, low, bottom):
+    results = read_results(synthetic_study(lambda arm, budget, seed, *_: (low, 1.0)[seed], seeds=2))
+    (axes,) = figures._score_figure(results, ["mlm", "rtd"], [results.manifest.tasks], {}).axes
+    assert axes.get_ylim() == (bottom, 103)
 
 
 def test_one_seed_has_no_interval(synthetic_study):

@@ -21,6 +21,7 @@ from isoflop.studies.report.drawing import (
     draw_mean,
     left_out,
     legend,
+    limit_to_scores,
     look,
     panels,
     picture,
@@ -92,6 +93,8 @@ def _picture(results: Results, key: str, published: Published) -> Picture:
         if axes is not areas[0]:
             axes.sharey(areas[0])
     areas[0].autoscale(axis="y")
+    if tasks:
+        limit_to_scores(areas[0], results)
     alone = len(areas) == 1
     (areas[0].set_xlabel if alone else figure.supxlabel)(key, fontsize=9)
     (areas[0].set_ylabel if alone else figure.supylabel)("Score" if tasks else "Validation loss", fontsize=9)

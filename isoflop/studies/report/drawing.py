@@ -11,6 +11,7 @@ from matplotlib.lines import Line2D
 
 from isoflop.studies.published import CREDIT
 from isoflop.studies.report.document import Picture
+from isoflop.studies.results import Results
 from isoflop.studies.statistics import estimate
 
 # Okabe and Ito's colour-blind safe palette, less its yellow. Markers repeat at another period, so pairs stay distinct.
@@ -73,6 +74,16 @@ def draw_mean(axes: Axes, position: float, beside: float, values: Sequence[float
         axes.errorbar(position, mean.mean, mean.margin, color=colour, capsize=2, linewidth=1)
         axes.plot([beside] * mean.n, values, ".", color=colour, alpha=0.6, ms=5, mew=0)
     return mean.mean if mean else math.nan
+
+
+def limit_to_scores(axes: Axes, results: Results) -> None:
+    """Cuts the axis at what a score can be. With two seeds, an interval may span hundreds of points."""
+    scores = (
+        score for group in results.groups for task in results.manifest.tasks for score in group.scores([task]).values()
+    )
+    least = -100 if min(scores, default=0) < 0 else 0  # a correlation may be negative
+    bottom, top = axes.get_ylim()
+    axes.set_ylim(max(bottom, least - 3), min(top, 103))
 
 
 def strongest(values: dict[str, list[float]]) -> list[str]:

@@ -25,6 +25,7 @@ from isoflop.studies.report.drawing import (
     draw_mean,
     left_out,
     legend,
+    limit_to_scores,
     look,
     panels,
     picture,
@@ -95,6 +96,7 @@ def _score_figure(
             axes.set_xticks(list(positions.values()), [group.name for group in positions])
         _draw_controls(axes, controls, tasks)
         _draw_arms(axes, styles, positions, tasks, published)
+        limit_to_scores(axes, results)
         label = f"{tasks[0].name} ({tasks[0].metric})" if len(tasks) == 1 else f"Mean score on {len(tasks)} tasks"
         (axes.set_ylabel if alone else axes.set_title)(label)
     label = "Pre-training device-hours" if in_hours else "Pre-training FLOPs"
