@@ -21,7 +21,7 @@ def register(commands: Commands) -> None:
     for each in (running, planning):
         each.add_argument("study", help="a shipped study's name, or a .py file")
         each.add_argument("--corpus", nargs="+", action="extend", metavar="PATH", help=CORPUS)
-        each.add_argument("--tasks", nargs="+", action="extend", metavar="PATH", help="task folders, or glue/NAME")
+        each.add_argument("--tasks", nargs="+", action="extend", metavar="PATH", help="files, folders or glue/NAME")
     running.add_argument("--from", dest="from_bundle", metavar="BUNDLE", help="skip the runs that this bundle holds")
     _add_launcher_options(running)
     either = "a study's folder or a bundle"

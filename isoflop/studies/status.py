@@ -65,6 +65,7 @@ class RunStatus:
     seconds: float = field(default=0.0, compare=False)  # spent so far
     flops_per_second: float | None = field(default=None, compare=False)
     utilisation: float | None = field(default=None, compare=False)  # of the devices' peak, where that is known
+    folder: str = field(default="", compare=False)  # of a study's pre-training run, relative to the study's
 
 
 def run_state(run: RunFolder) -> str:
@@ -174,6 +175,7 @@ def _cell_status(runs: Mapping[str, RunStatus], cell: Cell, task_seconds: Mappin
     return replace(
         pretraining,
         name=cell.label,
+        folder="" if cell.arm == CONTROL else cell.folder,
         state=next(state for state in STATE_STYLES if state in (pretraining.state, *states)),
         steps=cell.steps,
         seconds_left=sum(known) if can_estimate else None,

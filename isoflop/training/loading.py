@@ -39,6 +39,11 @@ def load(source: str | Path) -> Model:
         f"Give a Hub name in the form org/name, or a folder, as in ./{source}. `isoflop pretrain` makes one.",
     )
     is_run = (RunFolder(source).path / "provenance.json").is_file()
+    require(
+        is_run or not (RunFolder(source).path / "study.json").is_file(),
+        f"{source} is a study, which holds many models. Give one of the folders in its runs/: "
+        f"`isoflop status {source} --json` says which is which.",
+    )
     if is_remote(source) and not is_run:
         source = local_copy(source)
     model = _read(source, is_run, _run_stamp(source) if is_run else _stamp(Path(source).expanduser().glob("*")))

@@ -8,6 +8,7 @@ import sys
 import pytest
 from rich.console import Console
 
+import isoflop
 from isoflop.errors import UserError
 from isoflop.runs.folder import RunFolder
 from isoflop.studies.status import RunStatus, status, status_table
@@ -107,3 +108,10 @@ def test_the_table_keeps_names_as_text():
 def test_status_imports_nothing_numerical():
     program = "import sys, isoflop.studies.status; assert not {'jax', 'numpy', 'scipy', 'matplotlib'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_study_given_as_a_model_leads_to_its_runs(synthetic_study):
+    study = synthetic_study(seeds=1)
+    with pytest.raises(UserError, match=r"is a study.*isoflop status .* --json"):
+        isoflop.load(study)
+    assert [run.folder for run in status(study)] == ["", "1-0-0", "2-0-0"]
