@@ -58,13 +58,18 @@ class Budgets:
     def check(self) -> None:
         """Refuses a budget at which the arms would not spend alike."""
         spent: dict[float, list[tuple[float, str]]] = {}
+        dearest_step = 0.0
         for variant in self.asked.trained:
             for budget in self.asked.budgets or (None,):
-                amounts = [(self.buy(setup, budget).flops, variant.name) for setup in variant.setups]
+                bought = [self.buy(setup, budget) for setup in variant.setups]
+                dearest_step = max(dearest_step, *(each.price.flops for each in bought))
+                amounts = [(each.flops, variant.name) for each in bought]
                 spent.setdefault(self.nominal(variant, budget), []).extend(amounts)
         for nominal, amounts in spent.items():
             extremes = ", ".join(f"{name} {format_flops(flops)}" for flops, name in (min(amounts), max(amounts)))
-            cure = "Raise the budget or lower the batch." if self.asked.budgets else "Give budgets in FLOPs."
+            enough = format_flops(1.01 * dearest_step / BUDGET_TOLERANCE)  # with room for its own rounding
+            cure = "Raise the budget or lower the batch" if self.asked.budgets else "Give budgets in FLOPs"
+            cure += f": any budget from {enough} will do at this batch."
             require(
                 min(amounts)[0] >= max(amounts)[0] * (1 - BUDGET_TOLERANCE),
                 f"In whole steps, the arms' FLOPs at {format_flops(nominal)} are over 1% apart ({extremes}). {cure}",
