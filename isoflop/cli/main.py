@@ -24,11 +24,15 @@ class _Lines(logging.Handler):
         print(record.getMessage(), file=sys.stderr)  # looked up each time, since a progress bar redirects it
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def parse(arguments: Sequence[str]) -> Namespace:
     commands = Commands()
     for group in (studies, pretraining, tasks, generation, models, data):
         group.register(commands)
-    options = commands.parse(sys.argv[1:] if arguments is None else arguments)
+    return commands.parse(arguments)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = parse(sys.argv[1:] if arguments is None else arguments)
     logger = logging.getLogger("isoflop")
     logger.handlers, logger.propagate = [_Lines()], False
     logger.setLevel(logging.INFO)
