@@ -105,6 +105,8 @@ PRESETS = {
     "electra-small": replace(BERT_SMALL, pooler="gelu"),
     "electra-base": replace(BERT_BASE, pooler="gelu"),
     "electra-large": replace(BERT_LARGE, pooler="gelu"),
+    # Only the first layer sees beyond two neighbours to each side, which a model of this size is slow to learn alone.
+    "modern-nano": replace(modern(layers=3, width=64, heads=4, vocabulary_size=4096), global_every=3, local_reach=2),
     "modern-micro": modern(layers=2, width=96, heads=3, vocabulary_size=2048),
     "modern-tiny": modern(layers=3, width=128, heads=2, vocabulary_size=4096),
     "modern-mini": modern(layers=6, width=192, heads=3, vocabulary_size=8192),

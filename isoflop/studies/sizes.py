@@ -19,7 +19,7 @@ class Size:
 
 
 SIZES = {
-    "cpu": Size("modern-tiny", 1e13, (2e12, 8e12)),
+    "cpu": Size("modern-nano", 3e12, (1.25e12, 5e12, 2e13)),
     "gpu": Size("modern-small", 4e15, (1e15, 4e15, 1.6e16)),
     "small": Size("electra-small", 1.4e18, (8.9e16, 1.8e17, 3.6e17, 7.1e17, 1.4e18)),
     "base": Size("electra-base", 6.4e19, (6.4e19,)),

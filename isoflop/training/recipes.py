@@ -80,14 +80,33 @@ class Recipe:
     generator_steps: int | None = None  # of the published run with a generator, where there is one
     warmup_steps: int = 10_000  # of the published run; a run of another size keeps their share
     objective: Mapping[str, Any] = field(default_factory=dict)  # for each objective that has these settings
+    with_generator: "Recipe | None" = None  # takes this one's place for the objectives that have a generator
 
 
 def _bert(rate: float, **settings: Any) -> OptimizerConfig:
     return OptimizerConfig(learning_rate=rate, bias_correction=False, **settings)
 
 
-def _modern(rate: float) -> OptimizerConfig:
-    return OptimizerConfig("muon", rate, beta2=0.98, epsilon=1e-8, schedule=Schedule(warmup=0.05))
+def _muon(rate: float, **settings: Any) -> OptimizerConfig:
+    return OptimizerConfig("muon", rate, beta2=0.98, epsilon=1e-8, schedule=Schedule(warmup=0.05), **settings)
+
+
+def _modern(rate: float, batch: int, length: int, generator_width: float = 0.5) -> Recipe:
+    """What won the search in docs/results.md, for MLM and for RTD. `rate` is RTD's."""
+    masking = {"mask_rate": 0.3, "random_share": 0.3, "kept_share": 0.05}
+    detection = masking | {"random_share": 0.2, "generator_width": generator_width, "discriminator_weight": 0.5}
+    with_generator = Recipe(_muon(rate, weight_decay=0.1), batch, length, objective=detection)
+    optimizer = _muon(2 * rate, muon_ratio=1.0, weight_decay=0.1)
+    return Recipe(optimizer, batch, length, objective=masking, with_generator=with_generator)
+
+
+def _nano() -> Recipe:
+    """The search ran at this size. Its larger batch and stronger decay for RTD are not assumed to suit any other."""
+    recipe = _modern(4e-3, 32, 32)
+    assert recipe.with_generator
+    return replace(
+        recipe, with_generator=replace(recipe.with_generator, optimizer=_muon(4e-3, weight_decay=0.5), batch=64)
+    )
 
 
 def _llama(rate: float) -> OptimizerConfig:
@@ -97,7 +116,6 @@ def _llama(rate: float) -> OptimizerConfig:
 _SMALL = Recipe(_bert(5e-4), 128, 128, 1_450_000, 1_000_000)
 _BASE = Recipe(_bert(2e-4), 256, 512, 1_000_000, 766_000, objective={"generator_width": 1 / 3})
 _LARGE = Recipe(_bert(2e-4), 2048, 512, 464_000, 400_000)
-_HALF_WIDTH = {"generator_width": 0.5}
 
 # The first entry that a preset's name starts with is its recipe.
 RECIPES = {
@@ -110,14 +128,14 @@ RECIPES = {
     ),
     "roberta": Recipe(OptimizerConfig(learning_rate=6e-4, beta2=0.98, clip=None), 8192, 512, 500_000, None, 24_000),
     **dict.fromkeys(("bert", "electra", "xlm-roberta", "distilbert", "albert"), _BASE),
-    "modern-micro": Recipe(_modern(6e-3), 32, 64, objective=_HALF_WIDTH),
-    "modern-tiny": Recipe(_modern(4e-3), 32, 64, objective=_HALF_WIDTH),
-    "modern-mini": Recipe(_modern(3e-3), 64, 128, objective=_HALF_WIDTH),
-    "modern-small": Recipe(_modern(2e-3), 128, 128),
-    "modern": Recipe(_modern(1e-3), 256, 512),
-    **dict.fromkeys(("t5-tiny", "llama-tiny"), Recipe(_modern(4e-3), 32, 64)),
+    "modern-nano": _nano(),
+    **dict.fromkeys(("modern-micro", "modern-tiny"), _modern(4e-3, 32, 64)),
+    "modern-mini": _modern(3e-3, 64, 128),
+    "modern-small": _modern(2e-3, 128, 128, generator_width=0.25),
+    "modern": _modern(1e-3, 256, 512, generator_width=0.25),
+    **dict.fromkeys(("t5-tiny", "llama-tiny"), Recipe(_muon(4e-3), 32, 64)),
     # T5 itself used Adafactor, and plain AdamW has diverged on T5 1.1.
-    "t5": Recipe(_modern(1e-3), 128, 512),
+    "t5": Recipe(_muon(1e-3), 128, 512),
     "llama-135m": Recipe(_llama(3e-3), 512, 2048),
     "llama-2-70b": Recipe(_llama(1.5e-4), 1024, 4096),
     "llama-2": Recipe(_llama(3e-4), 1024, 4096),
@@ -140,16 +158,20 @@ def pretrain_config(
     overrides = dict(overrides or {})
     name, shape = (model, preset(model)) if isinstance(model, str) else ("modern-small", model)
     recipe = recipe or next(recipe for prefix, recipe in RECIPES.items() if name.startswith(prefix))
+    if isinstance(objective, str) and objective not in OBJECTIVES:
+        raise unknown("objective", objective, OBJECTIVES)
+    has_generator = issubclass(
+        OBJECTIVES[objective] if isinstance(objective, str) else type(objective), GeneratorObjective
+    )
+    recipe = (has_generator and recipe.with_generator) or recipe
     if isinstance(objective, str):
-        if objective not in OBJECTIVES:
-            raise unknown("objective", objective, OBJECTIVES)
         settings = {setting.name for setting in dataclasses.fields(OBJECTIVES[objective])}
         objective = OBJECTIVES[objective](**{key: value for key, value in recipe.objective.items() if key in settings})
     require(
         isinstance(objective, Objective),
         f"{objective!r} is not an objective. Give a name such as 'mlm', or an instance such as MaskedLM().",
     )
-    steps = (isinstance(objective, GeneratorObjective) and recipe.generator_steps) or recipe.steps
+    steps = (has_generator and recipe.generator_steps) or recipe.steps
     optimizer = recipe.optimizer
     if steps:
         optimizer = replace(optimizer, schedule=replace(optimizer.schedule, warmup=recipe.warmup_steps / steps))
