@@ -11,9 +11,13 @@ import numpy as np
 
 import isoflop
 from isoflop.data.store import TokenStore, open_store
+from isoflop.objectives.base import Objective
+from isoflop.objectives.catalog import OBJECTIVES
+from isoflop.objectives.rtd import GeneratorObjective
 from isoflop.objectives.span_corruption import SpanCorruption
 
 BUDGET = 1.5e12
+OPTIMIZER = {"optimizer.learning_rate": 6e-3, "optimizer.muon_ratio": 2.5, "optimizer.weight_decay": 0.01}
 # Telling two texts apart takes segment embeddings, which the modern presets lack. A row has one label,
 # so many short rows teach it sooner.
 PAIRS = {"model.segments": 2, "budget": 4e12, "length": 32, "batch": 128}
@@ -37,6 +41,12 @@ RUNS = {
     "mlm_nsp": ("modern-micro", "mlm_nsp", PAIRS),
     "mlm_sop": ("modern-micro", "mlm_sop", {**PAIRS, "budget": 6e12}),
 }
+
+
+def as_published(name: str) -> Objective:
+    """With its paper's masking and weights, in place of the preset's. A quarter of the width is too small a generator."""
+    kind = OBJECTIVES[name]
+    return kind(generator_width=0.5) if issubclass(kind, GeneratorObjective) else kind()
 
 
 def word_frequency_loss(store: TokenStore) -> float:
@@ -73,8 +83,9 @@ def main() -> None:
     for name in options.names:
         model, objective, settings = RUNS[name]
         teacher = {"objective.teacher": str(options.out / "mlm")} if objective == "distillation" else {}
-        overrides = {"budget": BUDGET, "validations": 1, "validation_batches": 40, **settings, **teacher}
-        result = isoflop.pretrain(model, objective, options.store, options.out / name, overrides)
+        overrides = {"budget": BUDGET, "validations": 1, "validation_batches": 40}
+        overrides |= (OPTIMIZER if model == "modern-micro" else {}) | settings | teacher
+        result = isoflop.pretrain(model, as_published(objective), options.store, options.out / name, overrides)
         metrics = result["metrics"]
         terms = [
             f"{term} {metrics[term]:.3f} (guess {guess:.3f})"

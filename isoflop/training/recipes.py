@@ -143,6 +143,7 @@ RECIPES = {
     **dict.fromkeys(("llama-3-70b", "llama-3.1-70b"), Recipe(_llama(1.5e-4), 512, 8192)),
     "llama": Recipe(_llama(3e-4), 512, 8192),
 }
+OWN_SHAPE = Recipe(_muon(2e-3), 128, 128)  # for a model of any architecture that is no preset
 # A trained model is adapted gently, whatever trained it.
 CONTINUED = Recipe(OptimizerConfig(learning_rate=1e-4, schedule=Schedule(warmup=0.06)), 32, 128)
 
@@ -154,10 +155,10 @@ def pretrain_config(
     recipe: Recipe | None = None,
     elsewhere: Iterable[str] = (),
 ) -> PretrainConfig:
-    """A preset's recipe with `overrides` applied. A model that is no preset gets `modern-small`'s."""
+    """A preset's recipe with `overrides` applied."""
     overrides = dict(overrides or {})
-    name, shape = (model, preset(model)) if isinstance(model, str) else ("modern-small", model)
-    recipe = recipe or next(recipe for prefix, recipe in RECIPES.items() if name.startswith(prefix))
+    name, shape = (model, preset(model)) if isinstance(model, str) else ("", model)
+    recipe = recipe or next((recipe for prefix, recipe in RECIPES.items() if name.startswith(prefix)), OWN_SHAPE)
     if isinstance(objective, str) and objective not in OBJECTIVES:
         raise unknown("objective", objective, OBJECTIVES)
     has_generator = issubclass(
