@@ -16,6 +16,7 @@ import isoflop
 from benchmarks.contender import CPU_MATRIX, GPU_MATRIX, LEARNING_RATE, Side, Variant, product_speed, random_tokens
 from benchmarks.works import NEW_TOKENS, SWEEP_SEEDS, SWEEP_TASKS, Work
 from isoflop.decoding.generation import generate_ids
+from isoflop.objectives.base import Objective
 from isoflop.objectives.mlm import MaskedLM
 from isoflop.training.devices import Execution, choose_kernels, set_up
 from isoflop.training.flops import count_products, placeholder_tokens, step_price
@@ -28,10 +29,14 @@ _events: Counter[str] = Counter()
 jax.monitoring.register_event_duration_secs_listener(lambda event, seconds, **_: _events.update([event]))
 
 
+def pinned_objective(work: Work) -> Objective | str:
+    """The peer masks as BERT did, whatever a preset's recipe says."""
+    return MaskedLM() if work.objective == "mlm" else work.objective
+
+
 def pretraining(work: Work, variant: Variant, folder: Path) -> Side:
+    config = pretrain_config(work.model, pinned_objective(work), {"batch": work.batch, "length": work.length})
     # Pinned, so that a change of recipe cannot make the two sides do different work.
-    sizes = {"batch": work.batch, "length": work.length}
-    config = pretrain_config(work.model, MaskedLM() if work.objective == "mlm" else work.objective, sizes)
     model = replace(config.model, dropout=work.dropout, attention_dropout=work.dropout * work.attention_dropout)
     model = replace(model, layers=work.layers or model.layers)
     optimizer = replace(config.optimizer, kind="adamw", clip=1.0)

@@ -44,7 +44,7 @@ RUNS = {
 
 
 def as_published(name: str) -> Objective:
-    """With its paper's masking and weights, in place of the preset's. A quarter of the width is too small a generator."""
+    """With its paper's settings in place of the preset's, but for a generator of half the width."""
     kind = OBJECTIVES[name]
     return kind(generator_width=0.5) if issubclass(kind, GeneratorObjective) else kind()
 

@@ -54,6 +54,7 @@ def test_the_peers_have_the_same_parameters_and_products():
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.utils.flop_counter import FlopCounterMode
 
+    from benchmarks.isoflop_side import pinned_objective
     from benchmarks.peer_pretraining import LOSSES
     from benchmarks.works import WORKS
     from isoflop.training.recipes import pretrain_config
@@ -64,7 +65,7 @@ def test_the_peers_have_the_same_parameters_and_products():
             loss = LOSSES[work.objective](work)
             loss(torch.zeros(work.batch, loss.length, dtype=torch.long)).backward()
         sizes = {"batch": work.batch, "length": work.length, "model.layers": 2, "optimizer.kind": "adamw"}
-        price = pretrain_config(work.model, work.objective, sizes).price
+        price = pretrain_config(work.model, pinned_objective(work), sizes).price
         assert sum(weight.numel() for weight in loss.parameters()) == price.trained_parameters, work
         # isoflop rounds the number of masked positions up, and the peer to the nearest.
         assert 0.97 < counter.get_total_flops() / price.flops <= 1, work
@@ -87,3 +88,13 @@ def test_a_row_and_its_breakdown(tmp_path, monkeypatch):
     assert parts["total"]["seconds_at_ceiling"] * parts["ceiling"] == pytest.approx(ours["computed_flops"], rel=0.05)
     assert {"matrix products", "optimiser"} < {kind["name"] for kind in parts["kinds"]}
     assert all(kind["seconds"] >= 0 for kind in parts["kinds"])
+
+
+def test_overlap_counts_the_dev_rows_that_share_a_phrase(tmp_path):
+    from benchmarks.overlap import overlap
+
+    (tmp_path / "corpus.txt").write_text("The quick, brown fox ran.\n\nNothing else here at all.\n")
+    (tmp_path / "task").mkdir()
+    (tmp_path / "task/train.csv").write_text("text,label\nnothing else here,yes\nsome other words,no\n")
+    (tmp_path / "task/dev.csv").write_text("text,label\na QUICK brown fox,yes\nfox ran nothing,no\nbrown fox,no\n")
+    assert [*overlap([tmp_path / "corpus.txt"], [tmp_path / "task"], 3).values()] == [(3, 2, 1)]

@@ -38,6 +38,7 @@ CASES = [
     ("modern-tiny", WORDS, {}, "ModernBertForMaskedLM"),
     ("modern-tiny", WORDS, {"layers": 1, "tied_output": False}, "ModernBertForMaskedLM"),
     ("modern-tiny", WORDS, {"layers": 3, "global_every": 2, "local_reach": 3, "bias": True}, "ModernBertForMaskedLM"),
+    ("modern-nano", WORDS, {"layers": 3}, "ModernBertForMaskedLM"),
     ("modern-tiny", VERDICTS, {}, "ModernBertModel"),
     ("modern-tiny", CLASSES, {}, "ModernBertForSequenceClassification"),
     ("modern-tiny", ["tagger_transform", "tagger"], {}, "ModernBertForTokenClassification"),

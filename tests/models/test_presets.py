@@ -17,9 +17,9 @@ def sizes(layers, width, feed_forward, heads, vocabulary):
     return dict(zip(keys, (layers, width, feed_forward, heads, vocabulary), strict=True))
 
 
-def modern(layers, width, heads, vocabulary):
+def modern(layers, width, heads, vocabulary, **local):
     settings = {"global_attn_every_n_layers": 1, "global_rope_theta": 1e4, "classifier_pooling": "mean"}
-    settings |= {"max_position_embeddings": 512, "pad_token_id": 0}
+    settings |= {"max_position_embeddings": 512, "pad_token_id": 0} | local
     return "ModernBertForMaskedLM", sizes(layers, width, 2 * width, heads, vocabulary) | settings
 
 
@@ -52,6 +52,7 @@ PUBLISHED = {
     "xlm-roberta-base": ("XLMRobertaForMaskedLM", sizes(*BASE, 250002) | ROBERTA),
     "distilbert-base": ("DistilBertForMaskedLM", {"n_layers": 6, "dim": 768, "hidden_dim": 3072, "n_heads": 12}),
     "albert-base": ("AlbertForPreTraining", sizes(*BASE, 30000) | {"embedding_size": 128}),
+    "modern-nano": modern(3, 64, 4, 4096, global_attn_every_n_layers=3, local_attention=4),
     "modern-micro": modern(2, 96, 3, 2048),
     "modern-tiny": modern(3, 128, 2, 4096),
     "modern-mini": modern(6, 192, 3, 8192),

@@ -72,7 +72,7 @@ QUICK = ("bert-small", "modern-tiny", "albert-base", "t5-small", "llama-3.1-405b
 def test_every_presets_count_is_the_closed_form(name):
     objectives = {"encoder": "mlm", "decoder": "causal_lm", "encoder_decoder": "span_corruption"}
     config = pretrain_config(name, objectives[PRESETS[name].architecture])
-    mask_rate = 0.25 if name == "electra-large" else 0.15
+    mask_rate = 0.25 if name == "electra-large" else 0.3 if name.startswith("modern") else 0.15
     example, optimizer = closed_form(config.model, config.length, mask_rate, config.optimizer.kind == "muon")
     assert config.price.flops == pytest.approx(config.batch * example + optimizer, rel=1e-9)
 
