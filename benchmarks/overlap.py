@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 
 from isoflop.data.documents import read_documents
-from isoflop.tasks.description import task
 from isoflop.tasks.sources import load_task
 
 Phrase = tuple[str, ...]
@@ -20,7 +19,7 @@ def overlap(corpus: list[str], paths: list[str], length: int) -> dict[str, tuple
     """For each task: its dev rows, those with a text of `length` words or more, and those with a phrase in `corpus`."""
     rows = {}
     for path in paths:
-        loaded = load_task(task(path))
+        loaded = load_task(path, for_training=False)
         inputs = [row for split in loaded.dev.values() for row in split.inputs]
         texts = [[" ".join(row)] for row in inputs] if loaded.kind == "tagging" else inputs
         rows[path] = [{phrase for text in row for phrase in phrases(text, length)} for row in texts]
