@@ -40,7 +40,6 @@ def all_commands():
     for page in PAGES:
         # Between backticks, a shorter one only names a command.
         inline = re.findall(r"`(isoflop(?: [^`\s]+){3,})`", (DOCS / page).read_text())
-        inline = [re.sub(r"^isoflop pretrain", r"\g<0> --out DIR", text) for text in inline]  # prose may leave it out
         for text in (*blocks(page, "sh"), *blocks(page, ""), *inline):
             for arguments in commands(text):
                 yield pytest.param(arguments, id=f"{Path(page).stem}-{arguments[0]}")
@@ -83,12 +82,12 @@ def test_the_study_example_is_planned(tmp_path, uncompiled, capsys):
     (tmp_path / "study.py").write_text(example("studies.md"))
     planned = isoflop.plan(tmp_path / "study.py")
     assert [(run.arm, run.budget) for run in planned.runs] == [
-        (arm, budget) for budget in (1e16, 4e16) for arm in ("mlm", "mlm-30", "rtd")
+        (arm, budget) for budget in (1e16, 4e16) for arm in ("mlm", "mlm-15", "rtd")
     ]
     assert all(0.99 * run.budget < run.flops <= run.budget for run in planned.runs)
-    assert planned.differences["objective.mask_rate"] == {"mlm": 0.15, "mlm-30": 0.3, "rtd": 0.15}
+    assert planned.differences["objective.mask_rate"] == {"mlm": 0.3, "mlm-15": 0.15, "rtd": 0.3}
     Console(width=80).print(planned)
-    assert re.search(r"objective.mask_rate +0.15 +0.3 +0.15", capsys.readouterr().out)
+    assert re.search(r"objective.mask_rate +0.3 +0.15 +0.3", capsys.readouterr().out)
 
 
 def test_the_ladder_example_costs_what_the_manual_says(tmp_path, uncompiled):

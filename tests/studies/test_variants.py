@@ -33,8 +33,8 @@ def test_a_setting_is_swept_only_for_the_arms_that_have_it(designed):
 
 
 def test_a_list_fills_in_what_a_point_leaves_out(designed):
-    asked = designed("config.sweep = [{}, {'batch': 64}, {'objective.mask_rate': 0.3}, {'batch': 32}]")
-    assert [list(variant.swept.values()) for variant in asked.trained] == [[32, 0.15], [64, 0.15], [32, 0.3]]
+    asked = designed("config.sweep = [{}, {'batch': 64}, {'objective.mask_rate': 0.15}, {'batch': 32}]")
+    assert [list(variant.swept.values()) for variant in asked.trained] == [[32, 0.3], [64, 0.3], [32, 0.15]]
 
 
 def test_the_command_line_adds_replaces_fixes_and_drops_axes(designed):
@@ -71,7 +71,7 @@ def test_without_tasks_the_control_has_no_search(designed):
 
 
 def test_arms_with_the_same_settings_share_their_runs(designed):
-    asked = designed("config.arms = {'a': arm('mlm'), 'b': arm('mlm', {'objective.mask_rate': 0.15})}")
+    asked = designed("config.arms = {'a': arm('mlm'), 'b': arm('mlm', {'objective.mask_rate': 0.3})}")
     assert len(jobs.pretrainings(asked, jobs.cells(asked))) == 3
     assert set(asked.owners.values()) == {"a"}
 

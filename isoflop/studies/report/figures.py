@@ -87,7 +87,9 @@ def _score_figure(
             colour = styles[group.name]["color"] if len(results.controls) > 1 else GREY
             controls.setdefault(control, {"color": colour, "linestyle": "--", "linewidth": 1})
     one_budget = len(results.budgets) == 1 and not in_hours
-    on_axis = one_budget and alone and len(names) * max(map(len, names)) <= 72  # or else the names are in the legend
+    # Names that would touch on the axis are in the legend.
+    fits = len(names) * max(map(len, names)) <= 72 and sum(map(len, names)) <= 54
+    on_axis = one_budget and alone and fits
     for axes, tasks in zip(areas, task_sets, strict=True):
         axes.set_xscale("log")
         positions = _by_hours(axes, groups) if in_hours else _by_flops(axes, groups, results.budgets, names)
