@@ -92,7 +92,7 @@ def _muon(rate: float, **settings: Any) -> OptimizerConfig:
 
 
 def _modern(rate: float, batch: int, length: int, generator_width: float = 0.5) -> Recipe:
-    """What won the search in docs/results.md, for MLM and for RTD. `rate` is RTD's."""
+    """The settings that won the search in docs/results.md, carried over to any size. `rate` is RTD's."""
     masking = {"mask_rate": 0.3, "random_share": 0.3, "kept_share": 0.05}
     detection = masking | {"random_share": 0.2, "generator_width": generator_width, "discriminator_weight": 0.5}
     with_generator = Recipe(_muon(rate, weight_decay=0.1), batch, length, objective=detection)

@@ -164,9 +164,8 @@ def test_nothing_waits_for_data_that_failed(draft, tmp_path):
     launch = submit(draft(out=tmp_path / "a\\b\n%j"), site, dry_run=False)
     wait_until(is_idle)
     assert [field(job, "JobState") for job in launch.jobs.values()] == ["FAILED", *["CANCELLED"] * 3]
-    assert {path.name: path.read_text()[:13] for path in launch.folder.glob("logs/*")} == {
-        "prepare-0.log": "ran prepare-0"
-    }
+    (log,) = launch.folder.glob("logs/*")
+    assert log.name == "prepare-0.log" and "ran prepare-0" in log.read_text()  # before or after srun's own error
 
 
 def test_a_refused_script_leaves_no_job_and_no_file(draft, tmp_path, monkeypatch):
