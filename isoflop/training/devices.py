@@ -1,9 +1,6 @@
 """Which devices a run uses, and how it computes on them."""
 
-import ctypes
 import os
-import platform
-import resource
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -17,9 +14,9 @@ from isoflop.files import user_cache
 from isoflop.models.config import Kernels, ModelConfig
 from isoflop.runs.dashboards import require_installed
 from isoflop.settings import keys, override, require, require_positive
+from isoflop.training.heap import keep_memory
 from isoflop.training.hosts import join
 
-ADVISE_HUGE_PAGES = 14  # Linux's MADV_HUGEPAGE
 NARROW_WIDTH = 384
 # Past these sizes a CPU loops over the layers, so that compiling takes no longer for a deeper model.
 UNROLLED_LAYERS, UNROLLED_WIDTH = 32, 1024
@@ -81,8 +78,7 @@ def _set_up_once() -> int | None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(user_cache() / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    if platform.libc_ver()[0] == "glibc":
-        _keep_memory()
+    keep_memory()
     if jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in os.environ.get("XLA_FLAGS", ""):
         return None
     # Cores that each run their own rows wait for each other once a step, and not once an operation.
@@ -92,23 +88,6 @@ def _set_up_once() -> int | None:
     except RuntimeError:  # the caller has started JAX already
         return None
     return min(cores, 4)
-
-
-def _keep_memory() -> None:
-    """Otherwise malloc returns each step's large buffers to the system, and the next step pays for fresh pages."""
-    libc = ctypes.CDLL(None)
-    trim_threshold, mmap_max, arena_max, fast_bins = -1, -4, -8, 1
-    for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1), (fast_bins, 0)):
-        libc.mallopt(option, value)
-    rationed = Path("/proc/sys/vm/overcommit_memory")
-    if resource.getrlimit(resource.RLIMIT_AS)[0] >= 0 or not rationed.exists() or rationed.read_text().strip() == "2":
-        return
-    # The heap grows into this range from now on, in huge pages. Until then it is only addresses, which cost nothing.
-    size, libc.valloc.restype = os.sysconf("SC_PHYS_PAGES") // 2 * resource.getpagesize(), ctypes.c_void_p
-    start = ctypes.c_void_p(libc.valloc(ctypes.c_size_t(size)))
-    if start.value:
-        libc.madvise(start, ctypes.c_size_t(size), ADVISE_HUGE_PAGES)
-        libc.free(start)
 
 
 def choose_devices(

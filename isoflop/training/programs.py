@@ -28,6 +28,7 @@ class Programs:
         # Looped layers compile faster, and the other programs run too seldom to gain from unrolling.
         kernels = replace(learner.model.kernels, unroll=False)
         self._looped = replace(learner, model=replace(learner.model, kernels=kernels))
+        self._scratch: dict[tuple, int] = {}
 
     def sharding(self, path: jax.tree_util.KeyPath, leaf: Any) -> jax.NamedSharding:
         """Splits the longest axis that divides, but never that of layers: each is gathered alone, when it runs."""
@@ -75,6 +76,15 @@ class Programs:
         """`batch` holds this host's rows."""
         with self._context():
             return self._train(state, self._feed(batch), _typed(clock))
+
+    def scratch_bytes(self, state: State, batch: Batch, clock: Clock) -> int:
+        """What `step` allocates on each device for its activations and gradients. It then has nothing to compile."""
+        shapes = tuple(array.shape for array in jax.tree.leaves(batch))
+        if shapes not in self._scratch:
+            with self._context():
+                compiled = self._train.lower(state, self._feed(batch), _typed(clock)).compile()
+            self._scratch[shapes] = compiled.memory_analysis().temp_size_in_bytes
+        return self._scratch[shapes]
 
     def evaluate(self, parameters: Parameters, batch: Batch, clock: Clock) -> tuple[Ratios, Any]:
         with self._context():

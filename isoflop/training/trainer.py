@@ -15,7 +15,8 @@ from isoflop.errors import UserError
 from isoflop.models.config import ModelConfig
 from isoflop.models.stack import Parameters
 from isoflop.objectives.base import Batch, Objective
-from isoflop.training.devices import NARROW_WIDTH, Execution, choose_devices, choose_kernels, is_light, largest_divisor
+from isoflop.training.devices import Execution, choose_devices, choose_kernels, is_light, largest_divisor
+from isoflop.training.heap import make_room
 from isoflop.training.layout import Layout, fitted
 from isoflop.training.optimizers import OptimizerConfig, Schedule
 from isoflop.training.programs import Programs
@@ -23,6 +24,7 @@ from isoflop.training.step import Clock, Learner, Ratios, State
 
 # On a CPU, a light model runs in passes whose activations (tokens x width) stay in the cache.
 LIGHT_PASS_SIZE, HEAVY_PASS_TOKENS = 2**17, 2048
+LARGE_SCRATCH = 2**26  # bytes
 
 Given = Callable[[Parameters], Parameters]  # from the shapes of all parameters to the top-level parts that are known
 
@@ -90,10 +92,12 @@ class Trainer:
         programs, length = self._programs, batch["tokens"].shape[1]
         if length < self._length and self.kernels.backend == "cpu" and not self._execution.memory:
             programs = self._widest(length).programs  # a short batch needs fewer passes
-        stepped = programs.step(state, self._own(batch), clock)
-        # A CPU allocates a step's activations when it is queued, and a wide model's leave no core for the host anyway.
-        waits = self.kernels.backend == "cpu" and self.learner.model.width > NARROW_WIDTH
-        return jax.block_until_ready(stepped) if waits else stepped
+        arguments = (state, self._own(batch), clock)
+        if self.kernels.backend != "cpu" or (scratch := programs.scratch_bytes(*arguments)) < LARGE_SCRATCH:
+            return programs.step(*arguments)
+        # A CPU allocates a step's activations when it is queued, and a large step leaves no core for the host anyway.
+        make_room(scratch, len(self.devices) // jax.process_count())
+        return jax.block_until_ready(programs.step(*arguments))
 
     def evaluate(self, parameters: Parameters, batch: Batch, clock: Clock) -> tuple[Ratios, Any]:
         """Metrics and predictions of the whole batch."""
