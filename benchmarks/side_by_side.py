@@ -38,7 +38,8 @@ PEERS = {
 }
 BARE_KINDS = ("preparing", "loop")  # their only peer is "bare", and each has its own module
 # glibc keeps large freed blocks, in huge pages, so that a step does not pay for fresh ones. isoflop does this itself.
-KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**62), "MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1"}
+# PyTorch allocates in the main thread, so it needs no single arena, in which its tokenizer would be three times slower.
+KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**62), "MALLOC_MMAP_MAX_": "0"}
 KEEP_MEMORY |= {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 TURN_SECONDS = 1.0  # quick steps are timed several at once, so that a GPU's queue stays full
 SLOW_SECONDS = 2.0  # a work that takes isoflop longer gets fewer rounds

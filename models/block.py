@@ -10,7 +10,7 @@ from flax import struct
 
 from isoflop.models.attention import Attention, Layout
 from isoflop.models.config import ModelConfig
-from isoflop.models.kernels import Visibility
+from isoflop.models.kernels import Visibility, recomputed
 from isoflop.models.layers import Dense, Norm, activate, gather
 from isoflop.models.noise import Noise, dropout, fold
 
@@ -29,11 +29,13 @@ class FeedForward(nn.Module):
     @nn.compact
     def __call__(self, inputs: jax.Array, positions: jax.Array, noise: Noise | None) -> jax.Array:
         config = self.config
-        inner = Dense(config, config.feed_forward_width, name="up")(inputs)
-        if config.gated:
-            inner *= activate(config.activation, Dense(config, config.feed_forward_width, name="gate")(inputs))
-        else:
-            inner = activate(config.activation, inner)
+
+        def activated(up: jax.Array, gate: jax.Array | None = None) -> jax.Array:
+            return activate(config.activation, up) if gate is None else up * activate(config.activation, gate)
+
+        names = ("up", "gate") if config.gated else ("up",)
+        parts = [Dense(config, config.feed_forward_width, name=name)(inputs) for name in names]
+        inner = recomputed(activated, config.kernels)(*parts)
         if config.extra_dropout:
             inner = dropout(inner, config.dropout, noise, positions)
         return Dense(config, config.width, name="down")(inner)

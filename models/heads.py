@@ -33,7 +33,7 @@ class VocabularyHead(nn.Module):
         if config.scale_output:
             hidden *= config.width**-0.5
         if config.tied_output:
-            logits = matmul(hidden, words.T, config.kernels)
+            logits = matmul(hidden, words.T, config.kernels, transposed=True)
         else:
             logits = Dense(config, config.vocabulary_size, bias=False, name="output")(hidden)
         logits = logits.astype(jnp.float32)

@@ -15,6 +15,8 @@ from isoflop.models.packing import is_packed
 MESH_AXES = ("data", "fsdp")  # rows are split over both
 BANDS, SMALLEST_BAND = 4, 64
 
+Operands = tuple[jax.Array, jax.Array]
+
 
 @struct.dataclass
 class Visibility:
@@ -28,7 +30,10 @@ class Visibility:
         """bool [batch, 1, queries or 1, keys] for queries at `positions` [batch or 1, queries]."""
         visible = self.keys[:, None, :]
         if is_packed(self.keys):
-            visible = visible == jnp.take_along_axis(self.keys, positions, axis=1, mode="clip")[..., None]
+            # XLA would repeat a gather for every key, so queries that are in order use none.
+            in_order = isinstance(positions, np.ndarray)
+            own = self.keys if in_order else jnp.take_along_axis(self.keys, positions, axis=1, mode="clip")
+            visible = visible == own[..., None]
         distance = positions[:, :, None] - jnp.arange(self.keys.shape[1])
         if self.causal:
             visible &= distance >= 0
@@ -37,10 +42,14 @@ class Visibility:
         return visible[:, None]
 
 
-def matmul(inputs: jax.Array, weights: jax.Array, kernels: Kernels) -> jax.Array:
-    """[..., inputs] x [inputs, outputs], rounded to the kernels' type and summed in float32."""
+def matmul(inputs: jax.Array, weights: jax.Array, kernels: Kernels, transposed: bool = False) -> jax.Array:
+    """[..., inputs] x [inputs, outputs], rounded to the kernels' type and summed in float32.
+
+    `transposed` says that the weights are the transpose of a parameter.
+    """
     rows = _by_row(inputs.reshape(-1, inputs.shape[-1]))
-    product = _product(rows.astype(kernels.dtype), weights.astype(kernels.dtype), kernels)
+    flipped = transposed and len(rows) < rows.shape[1]
+    product = _product(rows.astype(kernels.dtype), weights.astype(kernels.dtype), kernels, flipped)
     return _by_row(product).reshape(*inputs.shape[:-1], -1)
 
 
@@ -51,21 +60,22 @@ def _by_row(values: jax.Array) -> jax.Array:
     return jax.lax.with_sharding_constraint(values, jax.P(MESH_AXES)) if split else values
 
 
-def _product(left: jax.Array, right: jax.Array, kernels: Kernels) -> jax.Array:
-    return _cpu_product(left, right) if kernels.backend == "cpu" else left @ right
+def _product(left: jax.Array, right: jax.Array, kernels: Kernels, flipped: bool) -> jax.Array:
+    """If `flipped`, a CPU computes the transpose of the right operand's gradient, which leaves less to transpose."""
+    return _cpu_product(flipped, left, right) if kernels.backend == "cpu" else left @ right
 
 
-@jax.custom_vjp
-def _cpu_product(left: jax.Array, right: jax.Array) -> jax.Array:
-    return _cpu_product_forward(left, right)[0]
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _cpu_product(flipped: bool, left: jax.Array, right: jax.Array) -> jax.Array:
+    return jnp.matmul(left, right, preferred_element_type=jnp.float32)
 
 
-def _cpu_product_forward(left: jax.Array, right: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-    left = _stored(left)
-    return jnp.matmul(left, right, preferred_element_type=jnp.float32), (left, right)
+def _cpu_product_forward(flipped: bool, left: jax.Array, right: jax.Array) -> tuple[jax.Array, Operands]:
+    left = _stored(left) if left.ndim == 2 else left  # attention's operands are stored anyway
+    return _cpu_product(flipped, left, right), (left, right)
 
 
-def _cpu_product_backward(operands: tuple[jax.Array, jax.Array], gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _cpu_product_backward(flipped: bool, operands: Operands, gradient: jax.Array) -> Operands:
     # XLA's CPU products run at half speed when the left operand is transposed, as it is in every weight gradient.
     # The barriers stop XLA from folding a transpose back into the product: this one, or a tied word table's after it.
     left, right = operands
@@ -77,12 +87,17 @@ def _cpu_product_backward(operands: tuple[jax.Array, jax.Array], gradient: jax.A
     def transposed_product(first: jax.Array, second: jax.Array) -> jax.Array:
         return jax.lax.optimization_barrier(product(jax.lax.optimization_barrier(first.mT), second))
 
-    if left.ndim > 2 and left.shape[-1] > gradient.shape[-1]:  # attention's weights are too large to transpose
+    if flipped:
         return product(gradient, right.mT), transposed_product(gradient, left).mT
     return product(gradient, right.mT), transposed_product(left, gradient)
 
 
 _cpu_product.defvjp(_cpu_product_forward, _cpu_product_backward)
+
+
+def recomputed(function: Callable[..., jax.Array], kernels: Kernels) -> Callable[..., jax.Array]:
+    """Element-wise work whose gradient needs only its inputs. XLA would keep each intermediate result on a CPU."""
+    return jax.checkpoint(function) if kernels.backend == "cpu" else function
 
 
 def _stored(values: jax.Array) -> jax.Array:
@@ -138,7 +153,7 @@ def attend(
     dtype = "float32" if kernels.backend == "cpu" else kernels.dtype
     queries, keys, values = (part.astype(dtype).swapaxes(1, 2) for part in (queries, keys, values))
     grouped = (batch, keys.shape[1], -1)  # the heads that share a key head become more of its queries
-    scores = _product(queries.reshape(*grouped, width), keys.mT, kernels).astype(jnp.float32)
+    scores = _product(queries.reshape(*grouped, width), keys.mT, kernels, width > keys.shape[2]).astype(jnp.float32)
     scores = scores.reshape(batch, heads, length, -1)
     if bias is not None:
         scores += bias
@@ -148,7 +163,7 @@ def attend(
     totals = weights.sum(-1, keepdims=True)
     if drop is not None:
         weights = drop(weights)
-    attended = _product(weights.astype(dtype).reshape(*grouped, keys.shape[2]), values, kernels)
+    attended = _product(weights.astype(dtype).reshape(*grouped, keys.shape[2]), values, kernels, keys.shape[2] > width)
     return (attended.reshape(batch, heads, length, width) * (1 / totals)).swapaxes(1, 2)
 
 

@@ -3,11 +3,10 @@
 import itertools
 import json
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -17,10 +16,12 @@ from isoflop.data.special_tokens import SpecialTokens
 from isoflop.data.tokenizer_chat import render_chat
 from isoflop.data.tokenizer_families import sentinel, set_template
 from isoflop.data.tokenizer_files import PATTERNS, ROLES, from_description, read_tokenizer
+from isoflop.data.words import word_pattern
 from isoflop.errors import UserError
 from isoflop.files import as_path, digest, is_remote
 
 SUBFOLDER = "tokenizer"  # where a token store and a run keep theirs
+TEXTS_AT_ONCE = 1000
 # For one text and for two. The end token is all that these architectures see between documents in pre-training.
 GENERATIVE_TEMPLATES = {
     "decoder": ("{eos_token} $A", "{eos_token} $A {eos_token} $B"),
@@ -30,8 +31,7 @@ GENERATIVE_TEMPLATES = {
 LOOSE_SPACES = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
-@dataclass(frozen=True)
-class Encoded:
+class Encoded(NamedTuple):
     """One framed input."""
 
     ids: list[int]
@@ -103,21 +103,38 @@ class Tokenizer:
         self, texts: Sequence[str], pairs: Sequence[str] | None = None, max_length: int | None = None
     ) -> list[Encoded]:
         """Framed ids, as from a Transformers tokenizer: "[MASK]" is the mask, and the longer text is cut first."""
-        inputs: list[Any] = list(texts if pairs is None else zip(texts, pairs, strict=True))
-        whole = self._backend.encode_batch_fast(inputs)
-        results = [Encoded(encoding.ids, encoding.type_ids, truncated=False) for encoding in whole]
+        sides = [self._encode_by_word(side) for side in (texts, pairs) if side is not None]
+        results = [Encoded(*self.frame(*row), truncated=False) for row in zip(*sides, strict=True)]
         if max_length is None:
             return results
         self.room(max_length, texts=1 if pairs is None else 2)
         too_long = [row for row, result in enumerate(results) if len(result.ids) > max_length]
+        inputs = [texts[row] if pairs is None else (texts[row], pairs[row]) for row in too_long]
         self._backend.enable_truncation(max_length)
         try:
-            cut = self._backend.encode_batch_fast([inputs[row] for row in too_long])
+            cut = self._backend.encode_batch_fast(inputs)
         finally:
             self._backend.no_truncation()
         for row, encoding in zip(too_long, cut, strict=True):
             results[row] = Encoded(encoding.ids, encoding.type_ids, truncated=True)
         return results
+
+    def _encode_by_word(self, texts: Sequence[str]) -> Iterator[list[int]]:
+        """Ids without framing, special tokens included."""
+        known: dict[str, list[int]] = {}
+        for start in range(0, len(texts), TEXTS_AT_ONCE):
+            rows = list(map(self._word.findall, texts[start : start + TEXTS_AT_ONCE]))
+            new = list(set().union(*rows).difference(known))
+            # As one sequence, since an Encoding costs as much to make as a word does to tokenise.
+            encoding = self._backend.encode(new, is_pretokenized=True, add_special_tokens=False)
+            known.update((word, []) for word in new)
+            for number, index in zip(encoding.word_ids, encoding.ids, strict=True):
+                known[new[number]].append(index)
+            yield from (list(itertools.chain.from_iterable(map(known.__getitem__, words))) for words in rows)
+
+    @cached_property
+    def _word(self) -> re.Pattern:
+        return word_pattern(json.loads(self._backend.to_str()), finds_special=True)
 
     def prompt_ids(self, text: str, chat: bool | None = None) -> list[int]:
         """The ids that a model generates from: `text` framed, or as a user's turn in the chat template.

@@ -5,6 +5,7 @@ module's weight and bias; a row for a single parameter names the whole tensor. I
 our leading axis of layers from 0, and `{later_layer}` from 1. Rows with one name are fused, in the table's order.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from isoflop.errors import UserError
 from isoflop.hub.family import Table
 from isoflop.models.stack import Parameters
+
+ALIGNMENT = 64  # bytes
 
 Tensors = dict[str, np.ndarray]
 
@@ -65,7 +68,7 @@ def from_tensors(table: Table, shapes: Parameters, tensors: Tensors) -> Paramete
     wanted = places(table, shapes)
     if missing := [name for name in wanted if name not in tensors]:
         raise UserError(f"its weights lack {listed(missing)}. Check that its files are whole and belong together.")
-    leaves = {path: np.empty(leaf.shape, np.float32) for path, leaf in flatten_dict(shapes, sep="/").items()}
+    leaves = {path: _empty(path, leaf.shape) for path, leaf in flatten_dict(shapes, sep="/").items()}
     for name, parts in wanted.items():
         tensor, views = tensors.pop(name), [part.view(leaves) for part in parts]
         shape = (len(views) * len(views[0]), *views[0].shape[1:])
@@ -76,6 +79,14 @@ def from_tensors(table: Table, shapes: Parameters, tensors: Tensors) -> Paramete
         for view, values in zip(views, np.split(tensor, len(views)), strict=True):
             view[...] = values
     return unflatten_dict(leaves, sep="/")
+
+
+def _empty(path: str, shape: tuple[int, ...]) -> np.ndarray:
+    """Laid out as in PyTorch, as decoding and prediction read it, and aligned so that a CPU device needs no copy."""
+    size = math.prod(shape)
+    spare = np.empty(size + ALIGNMENT // 4, np.float32)
+    values = spare[-spare.ctypes.data % ALIGNMENT // 4 :][:size]
+    return values.reshape(*shape[:-2], *shape[:-3:-1]).mT if path.endswith("/kernel") else values.reshape(shape)
 
 
 def listed(names: list[str], most: int = 6) -> str:

@@ -1,7 +1,9 @@
 """Reads the weights of a Hugging Face model as PyTorch would name and lay them out. Nothing is unpickled."""
 
 import json
+import mmap
 import re
+import weakref
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -62,12 +64,16 @@ def _map_safetensors(file: Path) -> Tensors:
     """Views of the file. The NumPy reader in safetensors copies, and lacks the float types that only JAX has."""
     with safetensors.safe_open(file, "numpy") as checked:
         names = checked.keys()
-    content = np.asarray(np.memmap(file, mode="r"))
+    with file.open("rb") as opened:
+        mapped = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
+    content = np.frombuffer(mapped, np.uint8)
     start = 8 + int.from_bytes(content[:8].tobytes(), "little")
     header, data = json.loads(content[8:start].tobytes()), content[start:]
 
     def array(dtype: str, shape: list[int], data_offsets: list[int]) -> np.ndarray:
-        return data[slice(*data_offsets)].view(jnp.dtype(DTYPES[dtype])).reshape(shape)
+        tensor = data[slice(*data_offsets)].view(jnp.dtype(DTYPES[dtype])).reshape(shape)
+        weakref.finalize(tensor, mapped.madvise, mmap.MADV_DONTNEED)  # or the process would hold the model twice
+        return tensor
 
     return {name: array(**header[name]) for name in names}
 

@@ -23,7 +23,7 @@ class Reading:
     beams: int = 0  # of a written answer; 1 is greedy
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # a frozen one takes three times as long to make
 class Example:
     row: int  # in the split. A row that is read in windows becomes several examples
     ids: list[int]

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -107,9 +108,18 @@ def _collect(started: Iterator[tuple[Places, jax.Array]], count: int) -> list[np
 
 
 def _unstacked(parameters: Parameters) -> Parameters:
-    """`unstack_matrices` in views of the host's arrays, so that nothing is copied twice."""
+    """`unstack_matrices` in transposed views of the host's arrays, which is how those of the Hub lie in memory."""
     wanted = jax.eval_shape(unstack_matrices, parameters)
-    return jax.tree.map(lambda leaf, form: tuple(leaf) if isinstance(form, tuple) else leaf, parameters, wanted)
+    return jax.tree.map(lambda leaf, form: tuple(leaf.mT) if isinstance(form, tuple) else leaf, parameters, wanted)
+
+
+def _turned_back(parameters: Parameters) -> Parameters:
+    """XLA's products read a transposed right operand in place."""
+
+    def turn(leaf: Any) -> Any:
+        return tuple(matrix.T for matrix in leaf) if isinstance(leaf, tuple) else leaf
+
+    return jax.tree.map(turn, parameters, is_leaf=lambda leaf: isinstance(leaf, tuple))
 
 
 class _Head(nn.Module):
@@ -129,4 +139,4 @@ def _run(
 ) -> jax.Array:
     batch = {"counted": batch["mask"], **batch}  # no loss is weighed here, and a packed batch has no targets
     prepared, _ = objective.prepare(batch, special, Noise.of(0, 0, np.arange(len(batch["tokens"]))))  # type: ignore[arg-type]
-    return _Head(model, objective).apply({"params": parameters}, prepared)  # type: ignore[return-value]
+    return _Head(model, objective).apply({"params": _turned_back(parameters)}, prepared)  # type: ignore[return-value]

@@ -28,6 +28,7 @@ def keep_memory() -> ctypes.CDLL | None:
     libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]
     for option, value in ((TRIM_THRESHOLD, -1), (MMAP_MAX, 0), (ARENA_MAX, 1), (FAST_BINS, 0)):
         libc.mallopt(option, value)
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # in that queue, two threads are slower than one
     rationed = Path("/proc/sys/vm/overcommit_memory")
     if resource.getrlimit(resource.RLIMIT_AS)[0] < 0 and rationed.exists() and rationed.read_text().strip() != "2":
         # The heap grows into this range from now on. Until then it is only addresses, which cost nothing.

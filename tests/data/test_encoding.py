@@ -9,11 +9,12 @@ import tokenizers
 
 from isoflop.data import encoding
 from isoflop.data.documents import read_documents
-from isoflop.data.encoding import DOCUMENT_END, SENTENCE_START, WHOLE, encode_documents, word_pattern
+from isoflop.data.encoding import DOCUMENT_END, SENTENCE_START, encode_documents
 from isoflop.data.sentences import passages, sentence_starts
 from isoflop.data.store import prepare
 from isoflop.data.tokenizer import load_tokenizer
 from isoflop.data.tokenizer_training import KINDS, train_tokenizer
+from isoflop.data.words import WHOLE, word_pattern
 
 WORDS = ["The", "cat", "sat", "Mr", "it's", "'ll", "1984", "Größe", "İz", "ΟΔΟΣ", "ﬁn", "北京", "大", "です", "ﾃﾞ", "กำ"]
 SPACES = [*"      \n\n\t\r\x0b\x0c\x1c\x85\xa0\u2003\u2028\u3000", "  ", "\n\n", "    "]
@@ -53,6 +54,14 @@ def assert_exact(tokenizer, documents, folder, by_word=True):
     each = np.split(marked, np.flatnonzero(marked >= DOCUMENT_END)[:-1] + 1)
     for document, ids in zip(documents, each, strict=True):
         assert ids.tolist() == from_whole_passages(tokenizer, document), ascii(document)
+
+    library = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    edges = ["", " ", "  ", "\n", "[MASK] ", " <mask>", "<s>", "<extra_id_0> ", *PUNCTUATION[:3]]
+    texts = [edges[row % 11] + text[:200] * (row % 7 > 0) + edges[row // 11 % 11] for row, text in enumerate(documents)]
+    for pairs in (None, texts[::-1]):
+        wanted = library.encode_batch(list(zip(texts, pairs, strict=True)) if pairs else texts)
+        for text, ours, theirs in zip(texts, tokenizer.encode_inputs(texts, pairs), wanted, strict=True):
+            assert (ours.ids, ours.segments) == (theirs.ids, theirs.type_ids), ascii(text)
 
 
 @pytest.mark.parametrize("kind", KINDS)
