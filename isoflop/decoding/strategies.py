@@ -9,6 +9,8 @@ from flax import struct
 from isoflop.decoding.search import Search, Texts
 from isoflop.models.layers import gather
 
+BLOCK = 128  # words
+
 
 class OneText:
     """Grows one text for each prompt."""
@@ -20,7 +22,7 @@ class OneText:
         raise NotImplementedError
 
     def advance(self, search: Search, logits: jax.Array) -> Search:
-        token = jnp.argmax(self.rank(search, logits[:, 0]), axis=-1, keepdims=True)
+        token = _highest(self.rank(search, logits[:, 0]), 1)[1]
         found = search.found
         found = replace(
             found, tokens=found.tokens.at[..., search.count].set(token), lengths=found.lengths + search.open[:, None]
@@ -89,11 +91,15 @@ class Beam:
     length_penalty: float = 1.0
 
     def advance(self, search: Search, logits: jax.Array) -> Search:
-        batch, beams, words = logits.shape
-        totals = search.growing.scores[..., None] + jax.nn.log_softmax(logits)
+        batch, beams, _ = logits.shape
         # So many that a full set of beams is left even if all the end tokens are among them.
-        scores, chosen = jax.lax.top_k(totals.reshape(batch, -1), beams * (1 + len(search.ends)))
-        parents, tokens = jnp.divmod(chosen, words)
+        wanted = beams * (1 + len(search.ends))
+        highest, words = _highest(logits, wanted)
+        best = highest.max(-1, keepdims=True)
+        normalizer = jnp.log(jnp.exp(logits - best).sum(-1, keepdims=True))
+        totals = search.growing.scores[..., None] + (highest - best - normalizer)
+        scores, chosen = jax.lax.top_k(totals.reshape(batch, -1), wanted)
+        parents, tokens = chosen // words.shape[-1], gather(words.reshape(batch, -1), chosen)
         grown = gather(search.growing.tokens, parents).at[..., search.count].set(tokens)
         lengths, stops = jnp.full_like(tokens, search.count + 1), search.stops(tokens)
         growing, kept = _best(Texts(grown, lengths, jnp.where(stops, -jnp.inf, scores)), beams)
@@ -106,6 +112,18 @@ class Beam:
         promising = growing.scores[:, 0] / divisor > found.scores[:, -1]
         last, parents = gather(tokens, kept), gather(parents, kept)
         return replace(search, open=search.open & promising, last=last, parents=parents, growing=growing, found=found)
+
+
+def _highest(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """`top_k` over the last axis, several times quicker: it looks only into the blocks that have the highest maxima."""
+    *rows, size = logits.shape
+    if size < count * BLOCK:
+        return jax.lax.top_k(logits, min(count, size))  # type: ignore[return-value]
+    blocks = jnp.pad(logits, [(0, 0)] * len(rows) + [(0, -size % BLOCK)], constant_values=-jnp.inf)
+    blocks = blocks.reshape(*rows, -1, BLOCK)
+    chosen = jnp.sort(jax.lax.top_k(blocks.max(-1), count)[1])  # in order, so that the first of equals wins
+    values, places = jax.lax.top_k(jnp.take_along_axis(blocks, chosen[..., None], -2).reshape(*rows, -1), count)
+    return values, BLOCK * jnp.take_along_axis(chosen, places // BLOCK, -1) + places % BLOCK
 
 
 def _best(texts: Texts, count: int) -> tuple[Texts, jax.Array]:

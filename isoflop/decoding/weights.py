@@ -11,7 +11,7 @@ import numpy as np
 from isoflop.models.stack import Parameters
 from isoflop.pretrained import Model
 
-FEW_ROWS = 64
+FEW_ROWS = 128
 
 # For each model and type of matrix: the arrays that were placed, and the result.
 _placed: WeakKeyDictionary[Model, dict[str, tuple[list[Any], Parameters]]] = WeakKeyDictionary()
@@ -40,8 +40,9 @@ class Matrix:
             return jnp.matmul(self.stored, rows[0], preferred_element_type=jnp.float32)[None]
         if len(rows) > FEW_ROWS:
             return jnp.matmul(rows, self.stored.T, preferred_element_type=jnp.float32)
-        product = jnp.einsum("oi,ri->or", self.stored, rows, preferred_element_type=jnp.float32)
-        return jax.lax.optimization_barrier(product).T  # or XLA would swap the operands back
+        # Without the barriers, XLA would fold the transposes back into the product.
+        product = jnp.matmul(self.stored, jax.lax.optimization_barrier(rows.T), preferred_element_type=jnp.float32)
+        return jax.lax.optimization_barrier(product).T
 
 
 @dataclass(frozen=True)
