@@ -21,7 +21,7 @@ from isoflop.errors import UserError
 from isoflop.files import as_path, digest, is_remote
 
 SUBFOLDER = "tokenizer"  # where a token store and a run keep theirs
-TEXTS_AT_ONCE = 1000
+TEXTS_AT_ONCE, REMEMBERED_CHARACTERS = 1000, 2_000_000
 # For one text and for two. The end token is all that these architectures see between documents in pre-training.
 GENERATIVE_TEMPLATES = {
     "decoder": ("{eos_token} $A", "{eos_token} $A {eos_token} $B"),
@@ -50,6 +50,8 @@ class Tokenizer:
         self._settings = dict(settings)
         self._added = {token.content: index for index, token in backend.get_added_tokens_decoder().items()}
         self._roles: dict[str, int] = {role: self._added[settings[role]] for role in ROLES if role in settings}
+        self._known: dict[str, tuple[int, ...]] = {}  # the ids of recent words
+        self._remembered = 0  # their characters
 
     @cached_property
     def size(self) -> int:
@@ -121,15 +123,18 @@ class Tokenizer:
 
     def _encode_by_word(self, texts: Sequence[str]) -> Iterator[list[int]]:
         """Ids without framing, special tokens included."""
-        known: dict[str, list[int]] = {}
         for start in range(0, len(texts), TEXTS_AT_ONCE):
-            rows = list(map(self._word.findall, texts[start : start + TEXTS_AT_ONCE]))
+            if self._remembered > REMEMBERED_CHARACTERS:
+                self._known, self._remembered = {}, 0
+            known, rows = self._known, list(map(self._word.findall, texts[start : start + TEXTS_AT_ONCE]))
             new = list(set().union(*rows).difference(known))
             # As one sequence, since an Encoding costs as much to make as a word does to tokenise.
             encoding = self._backend.encode(new, is_pretokenized=True, add_special_tokens=False)
-            known.update((word, []) for word in new)
+            pieces: list[list[int]] = [[] for _ in new]
             for number, index in zip(encoding.word_ids, encoding.ids, strict=True):
-                known[new[number]].append(index)
+                pieces[number].append(index)
+            known.update(zip(new, map(tuple, pieces), strict=True))
+            self._remembered += sum(map(len, new))
             yield from (list(itertools.chain.from_iterable(map(known.__getitem__, words))) for words in rows)
 
     @cached_property

@@ -44,7 +44,7 @@ def outputs(model: Model, objective: Supervised, examples: Sequence[Example], ex
     mesh = jax.sharding.Mesh(np.array(devices[:count]), ("data",))
 
     kernels = choose_kernels(model.config, devices[0], execution)
-    if execution.unroll is None and is_brief:
+    if execution.unroll is None and is_brief and model.config.layers > 2:
         kernels = replace(kernels, unroll=False)
     compilation = compilation_flops(model.config, training=False, unrolled=kernels.unroll)
     tokens = CPU_TOKENS if on_cpu else ACCELERATOR_TOKENS

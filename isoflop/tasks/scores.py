@@ -99,21 +99,21 @@ def _measure(task: Task, metric: str, targets: Sequence, predicted: Sequence) ->
 
 
 def _measure_labels(task: Task, metric: str, targets: Sequence, predicted: Sequence) -> float:
-    from scipy import stats
-    from sklearn import metrics
-
     if task.kind == "tagging":
         if metric == "f1" and all(map(ENTITY_TAG.fullmatch, task.labels)):
             return _entity_f1(task.labels, targets, predicted)
         targets, predicted = list(chain.from_iterable(targets)), list(chain.from_iterable(predicted))
+    true, found = np.asarray(targets), np.asarray(predicted)
     if metric == "accuracy":
-        return metrics.accuracy_score(targets, predicted)
+        return np.mean(true == found)
     if metric == "macro_f1":
-        return metrics.f1_score(targets, predicted, labels=sorted(set(targets)), average="macro", zero_division=0)
+        return fmean(_f1(true, found, [label]) for label in np.unique(true))
     if metric == "f1":
         tagged = [index for index, label in enumerate(task.labels) if label != OUTSIDE]
-        positive = tagged if task.kind == "tagging" else [1]
-        return metrics.f1_score(targets, predicted, labels=positive, average="micro", zero_division=0)
+        return _f1(true, found, tagged if task.kind == "tagging" else [1])
+    from scipy import stats  # these two take longer to import than a small model takes to fine-tune
+    from sklearn import metrics
+
     # A constant, or the output of a diverged model, correlates with nothing.
     if not (_varies(targets) and _varies(predicted)):
         return 0
@@ -121,6 +121,11 @@ def _measure_labels(task: Task, metric: str, targets: Sequence, predicted: Seque
         return metrics.matthews_corrcoef(targets, predicted)
     correlate = {"spearman": stats.spearmanr, "pearson": stats.pearsonr}[metric]
     return correlate(list(map(float, targets)), list(map(float, predicted))).statistic
+
+
+def _f1(true: np.ndarray, found: np.ndarray, positive: list[int]) -> float:
+    wanted = np.isin(true, positive)
+    return 2 * np.sum(wanted & (true == found)) / max(wanted.sum() + np.isin(found, positive).sum(), 1)
 
 
 def _varies(values: Sequence) -> bool:

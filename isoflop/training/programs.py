@@ -114,17 +114,18 @@ class Programs:
             state, ratios = self.learner.train(state, batch, clock)
             return self._sharded(state), jax.lax.with_sharding_constraint(ratios, self._whole)
 
-        return jax.jit(train, donate_argnums=0)
+        return jax.jit(train, in_shardings=(None, self._by_row, None), donate_argnums=0)
 
     @cached_property
     def _evaluate(self) -> Callable:
-        return jax.jit(self._looped.evaluate, out_shardings=self._whole)
+        return jax.jit(self._looped.evaluate, in_shardings=(None, self._by_row, None), out_shardings=self._whole)
 
     def _sharded(self, tree: Any) -> Any:
         return jax.lax.with_sharding_constraint(tree, jax.tree.map_with_path(self.sharding, tree))
 
     def _feed(self, batch: Batch) -> Batch:
-        return jax.make_array_from_process_local_data(self._by_row, batch)
+        alone = self._by_row.is_fully_addressable  # and then `jit` places the rows itself, in a tenth of the time
+        return batch if alone else jax.make_array_from_process_local_data(self._by_row, batch)
 
     def _abstract(self, batch: Batch) -> Batch:
         return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self._by_row), batch)
