@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import marshal
 import os
 import subprocess
 import sys
@@ -39,7 +40,7 @@ def encode_documents(documents: Iterable[str], folder: Path, space: str, charact
         idle = [stack.enter_context(_helper(folder)) for _ in range(processes)]
         busy: deque[Connection] = deque()
         for batch in batches:
-            request, done = json.dumps(batch).encode(), b""
+            request, done = marshal.dumps(batch), b""
             if not idle:
                 idle.append(busy.popleft())
                 done = idle[0].recv_bytes()
@@ -145,4 +146,5 @@ if __name__ == "__main__":
     parent, encoder = Connection(sys.stdin.fileno()), WordEncoder(Path(sys.argv[1]))
     with suppress(EOFError, OSError):
         while True:
-            parent.send_bytes(encoder.encode(json.loads(parent.recv_bytes())))
+            parent.send_bytes(encoder.encode(marshal.loads(parent.recv_bytes())))
+    os._exit(0)  # the parent waits, and freeing what was remembered takes long

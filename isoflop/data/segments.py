@@ -6,6 +6,7 @@ No merge joins two characters that stand together in no piece. Between such plac
 import itertools
 import unicodedata
 from array import array
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,9 @@ import tokenizers
 SENTENCE_START, DOCUMENT_END = 1 << 30, 1 << 31
 MARK = "\ud800"  # follows a sentence's first character; it is half a character, which no document holds
 SPACE, TAB, UNSTEADY = "▁", "\t", "\x01"  # in normalised text, a tab stands for the mark
-CHARACTERS, PAIR_BITS = 0x110000, 20
+CHARACTERS, PAIR_BITS = 0x110000, 22
+
+_id = attrgetter("id")
 
 
 class SegmentEncoder(dict[str, bytes]):
@@ -85,10 +88,9 @@ class SegmentEncoder(dict[str, bytes]):
         return normal if is_one and unicodedata.category(normal)[0] in "LNPS" else UNSTEADY
 
     def __missing__(self, segment: str) -> bytes:
-        parts = segment.split(TAB)
-        tokens = self._model.tokenize("".join(parts))
-        ids = array("I", [token.id for token in tokens])
-        for head in itertools.accumulate(parts[:-1]):
+        tokens = self._model.tokenize(segment.replace(TAB, ""))
+        ids = array("I", map(_id, tokens))
+        for head in itertools.accumulate(segment.split(TAB)[:-1]) if TAB in segment else ():
             start = 0 if head[:-1] == SPACE else len(head[:-1].encode())
             ids[next(place for place, token in enumerate(tokens) if token.offsets[1] > start)] |= SENTENCE_START
         return self.setdefault(segment, ids.tobytes())

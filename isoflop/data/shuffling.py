@@ -1,8 +1,11 @@
 """Randomness that is a pure function of a seed and an index, so that any batch can be made without those before it."""
 
+from functools import lru_cache
+
 import numpy as np
 
 FEISTEL_ROUNDS = 6
+BLOCK = 1024  # indices are shuffled so many at a time, which takes hardly longer than a batch's
 
 
 def random_bits(*keys: int | np.ndarray) -> np.ndarray:
@@ -22,11 +25,17 @@ def random_below(limit: int | np.ndarray, *keys: int | np.ndarray) -> np.ndarray
 
 
 def shuffled(indices: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """int64 [n]: the item at each of `indices` [n] in an endless series of fresh permutations of `count` items.
+    """int64 [n]: the item at each of `indices` [n] in an endless series of fresh permutations of `count` items."""
+    blocks, places = np.divmod(np.asarray(indices, np.int64), BLOCK)
+    distinct, which = np.unique(blocks, return_inverse=True)
+    items = np.array([_shuffled_block(block, count, seed) for block in distinct.tolist()], np.int64)
+    return items.reshape(-1, BLOCK)[which, places]
 
-    A Feistel network permutes the numbers below a power of two, and is applied again to those that land past `count`.
-    """
-    epochs, places = np.divmod(np.asarray(indices, np.int64), count)
+
+@lru_cache(maxsize=256)
+def _shuffled_block(block: int, count: int, seed: int) -> np.ndarray:
+    """A Feistel network permutes the numbers below a power of two, and again those that land past `count`."""
+    epochs, places = np.divmod(block * BLOCK + np.arange(BLOCK), count)
     keys = random_bits(seed, epochs)
     half = max(((count - 1).bit_length() + 1) // 2, 1)
     low_bits = (1 << half) - 1
