@@ -4,18 +4,20 @@ On a GPU, XLA_FLAGS=--xla_gpu_enable_command_buffer= tells apart the operations 
 """
 
 import argparse
+import cProfile
 import json
 import tempfile
 import time
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
+from unittest.mock import patch
 
 import jax
 from rich.console import Console
 from rich.table import Column, Table
 
-from benchmarks import isoflop_side, loop
+from benchmarks import isoflop_side, loop, preparing
 from benchmarks.contender import Variant
 from benchmarks.material import written
 from benchmarks.operations import timed_operations
@@ -57,6 +59,34 @@ def breakdown(work: Work, top: int) -> dict:
     }
 
 
+def python_breakdown(work: Work, top: int) -> dict:
+    """For work that has no products: each function's own time, with all of it done in this process."""
+    with written(work) as folder, patch("isoflop.data.encoding.MOST_PROCESSES", 1):
+        profile = cProfile.Profile()
+        profile.runcall(preparing.preparing(work, Variant(), folder).run)
+    spent, modules = Counter[str](), Counter[str]()
+    for entry in profile.getstats():
+        code = entry.code
+        place = code if isinstance(code, str) else f"{Path(code.co_filename).name} {code.co_qualname}"
+        spent[place] += entry.inlinetime
+        library = "tokenizers" if "tokenizers" in place else "NumPy" if "numpy" in str(code) else "Python's own"
+        modules[place.split()[0] if "isoflop" in str(code) else library] += entry.inlinetime
+
+    def rows(counted: list[tuple[str, float]]) -> list[dict]:
+        return [
+            {"name": name, "seconds": seconds, "share": seconds / spent.total(), "seconds_at_ceiling": 0}
+            for name, seconds in counted
+        ]
+
+    [total] = rows([("all", spent.total())])
+    return {
+        "ceiling": 0,
+        "kinds": rows(modules.most_common()),
+        "total": total,
+        "operations": rows(spent.most_common(top)),
+    }
+
+
 def table(rows: list[dict], caption: str) -> Table:
     numbers = (Column(header, justify="right") for header in ("ms", "share", "ms at ceiling"))
     shown = Table(*numbers, "", caption=caption, box=None)
@@ -68,21 +98,19 @@ def table(rows: list[dict], caption: str) -> Table:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.breakdown", description=__doc__)
-    works = [name for name, work in WORKS.items() if work.kind != "preparing"]
-    parser.add_argument("work", choices=works, metavar="WORK", help=", ".join(works))
+    parser.add_argument("work", choices=WORKS, metavar="WORK", help=", ".join(WORKS))
     add_sizes(parser)
     parser.add_argument("--top", type=int, default=25, help="single operations to list (default: 25)")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     jax.config.update("jax_enable_compilation_cache", False)  # a profile lacks the text of a cached program
     work = sized(WORKS[arguments.work], arguments, on_gpu=jax.default_backend() == "gpu")
-    result = breakdown(work, arguments.top)
+    result = (python_breakdown if work.kind == "preparing" else breakdown)(work, arguments.top)
     if arguments.json:
         return print(json.dumps({"work": arguments.work, **asdict(work), **result}))
     console = Console(markup=False, highlight=False, width=max(Console().width, 140))
-    console.print(
-        table([*result["kinds"], result["total"]], f"JAX's ceiling is {result['ceiling'] / 1e9:,.0f} GFLOP/s.")
-    )
+    caption = f"JAX's ceiling is {result['ceiling'] / 1e9:,.0f} GFLOP/s." * bool(result["ceiling"])
+    console.print(table([*result["kinds"], result["total"]], caption))
     if result["operations"]:
         console.print(table(result["operations"], "Calls, operation, output and origin; < is the backward pass."))
 

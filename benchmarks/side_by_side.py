@@ -21,11 +21,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from benchmarks.commands import quick_commands, working_commands
 from benchmarks.contender import ROOT, Variant
 from benchmarks.material import written
-from benchmarks.table import COMMANDS, RESULTS, show
+from benchmarks.table import COMMANDS, RESULTS, START_UP, show
 from benchmarks.works import WORKS, Work, add_sizes, positive, sized
-from isoflop.runs.folder import RunFolder
 
 PEERS = {
     "eager": Variant(),
@@ -198,22 +198,6 @@ def measure(work: Work, names: list[str], rounds: int | None, together: bool) ->
     return {"results": [{**result, "ratio": result["speed"] / fastest} for result in results], "failures": failures}
 
 
-def command_seconds(rounds: int) -> dict[str, list[float]]:
-    """Of the commands that need no JAX, each as a whole process."""
-
-    def seconds(*arguments: str) -> float:
-        start = time.perf_counter()
-        subprocess.run([sys.executable, "-m", "isoflop", *arguments], check=True, stdout=subprocess.DEVNULL)
-        return time.perf_counter() - start
-
-    with tempfile.TemporaryDirectory() as folder:
-        run = RunFolder(Path(folder))
-        run.write("config.json", {"steps": 100_000})
-        rows = ({"step": step, "loss": 5.0, "seconds": step / 10} for step in range(20, 50_000, 20))
-        (run.path / "metrics.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-        return {line[0]: [seconds(*line) for _ in range(rounds)] for line in (["--help"], ["status", folder])}
-
-
 def processor() -> str:
     description = Path("/proc/cpuinfo")
     lines = description.read_text().splitlines() if description.exists() else []
@@ -230,7 +214,7 @@ def has_gpu() -> bool:
 
 
 def main(line: list[str] | None = None) -> None:
-    known = [*WORKS, COMMANDS]
+    known = [*WORKS, COMMANDS, START_UP]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.side_by_side", description=__doc__)
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"{', '.join(known)}, or patterns (default: all)")
     add_sizes(parser)
@@ -253,7 +237,9 @@ def main(line: list[str] | None = None) -> None:
         record: Result = {"work": name, "processor": processor(), "date": f"{datetime.now(UTC):%Y-%m-%d %H:%M}"}
         try:
             if name == COMMANDS:
-                record["seconds"] = command_seconds(arguments.rounds or 5)
+                record["seconds"] = quick_commands(arguments.rounds or 5)
+            elif name == START_UP:
+                record["seconds"] = working_commands(arguments.rounds or 3)
             else:
                 work = sized(WORKS[name], arguments, on_gpu)
                 peers = ["bare"] if work.kind in BARE_KINDS else arguments.peers or promising_peers(work, on_gpu)

@@ -14,7 +14,7 @@ from benchmarks.contender import ROOT
 from benchmarks.works import WORKS, Work
 
 RESULTS = ROOT / "runs" / "benchmark" / "results.jsonl"
-COMMANDS = "commands"
+COMMANDS, START_UP = "commands", "start-up"
 HEADERS = ("Work", "Size", "Target", "Ratio", "isoflop, per second", "Fastest peer", "Peak GB", "First, s", "Ceiling")
 
 Record = dict[str, Any]
@@ -71,6 +71,15 @@ def notes(records: list[Record], commands: Record | None, ceiling: float) -> lis
     return lines
 
 
+def start_up_notes(record: Record) -> list[str]:
+    def note(name: str, cold: float, *warm: float) -> str:
+        command, work = name.split()
+        ends = "starts its first step after" if command == "pretrain" else "takes"
+        return f"{work}: `isoflop {command}` {ends} {spread(list(warm), '.1f')} s, or {cold:.0f} s if it must compile."
+
+    return [note(name, *seconds) for name, seconds in record["seconds"].items()]
+
+
 def show(results: Path, markdown: bool = False) -> None:
     """Only the rows of the device that was timed last, since they share one ceiling."""
     latest = {record["work"]: record for record in map(json.loads, results.read_text().splitlines())}
@@ -83,6 +92,7 @@ def show(results: Path, markdown: bool = False) -> None:
         [cells(record, max(ceilings)) for record in records],
         notes(records, latest.get(COMMANDS), max([0, *ceilings])),
     )
+    lines += start_up_notes(latest[START_UP]) if START_UP in latest else []
     if markdown:
         print(*(f"| {' | '.join(row)} |" for row in (HEADERS, ["---"] * len(HEADERS), *rows)), "", sep="\n")
         return print(*(f"- {line}" for line in lines), sep="\n")

@@ -1,5 +1,6 @@
 """The `isoflop` command. Results go to standard output, and everything else to standard error."""
 
+import gc
 import json
 import logging
 import sys
@@ -32,6 +33,7 @@ def parse(arguments: Sequence[str]) -> Namespace:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    gc.set_threshold(10_000)  # at Python's own 700, a fifth of the time that JAX traces goes into collecting
     options = parse(sys.argv[1:] if arguments is None else arguments)
     logger = logging.getLogger("isoflop")
     logger.handlers, logger.propagate = [_Lines()], False

@@ -132,7 +132,7 @@ class Tokenizer:
             encoding = self._backend.encode(new, is_pretokenized=True, add_special_tokens=False)
             pieces: list[list[int]] = [[] for _ in new]
             for number, index in zip(encoding.word_ids, encoding.ids, strict=True):
-                pieces[number].append(index)
+                pieces[number].append(index)  # type: ignore[index]
             known.update(zip(new, map(tuple, pieces), strict=True))
             self._remembered += sum(map(len, new))
             yield from (list(itertools.chain.from_iterable(map(known.__getitem__, words))) for words in rows)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 TRIM_THRESHOLD, MMAP_MAX, ARENA_MAX, FAST_BINS = -1, -4, -8, 1  # mallopt's options
 GUARD_BYTES = 2**28  # more than any gap in the heap at start-up
+ALIGNING_BYTES = 112  # what glibc adds to a request, to find a multiple of 64 in it
 
 
 @cache
@@ -47,7 +48,7 @@ def make_room(size: int, count: int) -> None:
     A process would come to hold the activations of four steps or more.
     """
     if libc := keep_memory():
-        blocks, resident = [libc.malloc(size + mmap.PAGESIZE) for _ in range(count)], ctypes.create_string_buffer(1)
+        blocks, resident = [libc.malloc(size + ALIGNING_BYTES) for _ in range(count)], ctypes.create_string_buffer(1)
 
         def is_fresh(block: int) -> bool:
             libc.mincore((block + size * 7 // 8) // mmap.PAGESIZE * mmap.PAGESIZE, 1, resident)

@@ -90,6 +90,30 @@ def test_a_row_and_its_breakdown(tmp_path, monkeypatch):
     assert all(kind["seconds"] >= 0 for kind in parts["kinds"])
 
 
+@pytest.mark.peer
+@pytest.mark.parametrize(
+    ("name", "work"),
+    [
+        ("pretrain", "modern-tiny"),
+        ("finetune", "finetuning-sweep"),
+        ("predict", "prediction-tiny"),
+        ("generate", "t5-small-greedy-1"),
+    ],
+)
+def test_each_timed_command_runs_to_its_end(name, work):
+    from benchmarks.commands import cold_and_warm
+    from benchmarks.works import WORKS
+
+    [seconds] = cold_and_warm(name, replace(WORKS[work], batch=8, steps=2, layers=1), rounds=0)
+    assert seconds > 0.5  # a command that failed would have raised
+
+
+def test_the_breakdown_of_preparing_adds_up():
+    parts = json.loads(command("breakdown", "preparing", "--batch", 200, "--json"))
+    assert {"tokenizers", "encoding.py"} < {kind["name"] for kind in parts["kinds"]}
+    assert sum(kind["share"] for kind in parts["kinds"]) == pytest.approx(1)
+
+
 def test_overlap_counts_the_dev_rows_that_share_a_phrase(tmp_path):
     from benchmarks.overlap import overlap
 
