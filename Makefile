@@ -27,7 +27,7 @@ benchmark: $(NEEDS)
 	$(BIN)/python -m benchmarks.side_by_side $(OPTIONS)
 
 # Part 1 is the tests, and the others are rows of the benchmark. Each is stopped before it has taken 10 minutes.
-PART = 1 2 3 4 5 6 7 8 9 10 11 12 13 14
+PART = 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16
 DEVICE = cuda
 ROWS_2 = electra-small-mlm electra-small-rtd
 ROWS_3 = electra-small-rtd-fused modern-tiny modern-small
@@ -41,7 +41,9 @@ ROWS_10 = 'prediction-*'
 ROWS_11 = 't5-small-*'
 ROWS_12 = 'llama-135m-greedy-*'
 ROWS_13 = 'llama-135m-beam-*'
-ROWS_14 = start-up
+ROWS_14 = pretrain:modern-tiny pretrain:electra-small-rtd 'finetune:*'
+ROWS_15 = pretrain:bert-base-128 pretrain:llama-135m
+ROWS_16 = 'predict:*' 'generate:*'
 
 gpu-check: $(addprefix gpu-check-,$(PART))
 

@@ -10,9 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
-from benchmarks.contender import ROOT
+from benchmarks.contender import ROOT, environment
 from benchmarks.material import written
-from benchmarks.works import NEW_TOKENS, WORKS, Work
+from benchmarks.works import NEW_TOKENS, Work
 from isoflop.runs.folder import RunFolder
 
 TIMED = {
@@ -21,12 +21,12 @@ TIMED = {
     "predict": ("prediction-tiny", "prediction-distilbert"),
     "generate": ("t5-small-greedy-1", "llama-135m-greedy-1"),
 }
+START_UPS = {f"{command}:{work}": (command, work) for command, works in TIMED.items() for work in works}
 
 
 def seconds(module: str, *arguments: object, cache: str | None = None) -> float:
     line, start = [sys.executable, "-m", module, *map(str, arguments)], time.perf_counter()
-    environment = os.environ | ({"JAX_COMPILATION_CACHE_DIR": cache} if cache else {})
-    subprocess.run(line, check=True, stdout=subprocess.DEVNULL, env=environment, cwd=ROOT)
+    subprocess.run(line, check=True, stdout=subprocess.DEVNULL, env=environment(cache), cwd=ROOT)
     return time.perf_counter() - start
 
 
@@ -58,11 +58,6 @@ def cold_and_warm(command: str, work: Work, rounds: int) -> list[float]:
 
         module = __name__ if command == "pretrain" else "isoflop"
         return [seconds(module, command, *arguments(folder / str(turn)), cache=cache) for turn in range(1 + rounds)]
-
-
-def working_commands(rounds: int) -> dict[str, list[float]]:
-    pairs = ((command, name) for command, names in TIMED.items() for name in names)
-    return {f"{command} {name}": cold_and_warm(command, WORKS[name], rounds) for command, name in pairs}
 
 
 def until_first_step(arguments: list[str]) -> int:

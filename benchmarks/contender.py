@@ -62,6 +62,16 @@ def product_speed(multiply: Callable[[], object], flops: float) -> float:
     return flops / min(times)
 
 
+def environment(cache: str | None = None) -> dict[str, str]:
+    """For a timed process, with this folder as its compile cache. All share one GPU."""
+    return {
+        **os.environ,
+        **({"JAX_COMPILATION_CACHE_DIR": cache} if cache else {}),
+        "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
+
+
 def peak_resident() -> int:
     """In bytes. On Linux, `getrusage` would start from the peak of the process that started this one."""
     if sys.platform == "linux":

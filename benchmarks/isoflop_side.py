@@ -83,6 +83,7 @@ def prediction(work: Work, variant: Variant, folder: Path) -> Side:
     model = isoflop.load(folder / "model")
 
     def run() -> float:
+        model.tokenizer.forget_words()  # or only the first round would tokenise the file
         predictions = isoflop.predict(model, folder / "rows.tsv")
         return float(np.mean([each["probabilities"][model.labels[0]] for each in predictions[::7]]))
 

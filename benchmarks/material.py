@@ -109,6 +109,7 @@ def write_model(work: Work, folder: Path) -> None:
     vocabulary = {word: index for index, word in enumerate(words)}
     if work.kind == "decoding":
         backend = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token="[UNK]"))
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
         transformers.TokenizersBackend(tokenizer_object=backend, **SPECIAL).save_pretrained(folder)
     else:
         transformers.BertTokenizer(vocabulary).save_pretrained(folder)

@@ -21,10 +21,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from benchmarks.commands import quick_commands, working_commands
-from benchmarks.contender import ROOT, Variant
+from benchmarks.commands import START_UPS, cold_and_warm, quick_commands
+from benchmarks.contender import ROOT, Variant, environment
 from benchmarks.material import written
-from benchmarks.table import COMMANDS, RESULTS, START_UP, show
+from benchmarks.table import COMMANDS, RESULTS, show
 from benchmarks.works import WORKS, Work, add_sizes, positive, sized
 
 PEERS = {
@@ -37,7 +37,7 @@ PEERS = {
     "compiled-cuda-graphs": Variant(compiled=True, cuda_graphs=True),
 }
 BARE_KINDS = ("preparing", "loop")  # their only peer is "bare", and each has its own module
-# glibc keeps large freed blocks, in huge pages, so that a step does not pay for fresh ones. isoflop does this itself.
+# glibc keeps large freed blocks, in huge pages, so that a step does not pay for fresh ones. isoflop does so on a CPU.
 # PyTorch allocates in the main thread, so it needs no single arena, in which its tokenizer would be three times slower.
 KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**62), "MALLOC_MMAP_MAX_": "0"}
 KEEP_MEMORY |= {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
@@ -63,14 +63,7 @@ class Contender:
         module = work.kind if work.kind in BARE_KINDS else "peer_side" if name in PEERS else "isoflop_side"
         variant = PEERS.get(name, Variant(bare=name == "bare"))
         self._settings = json.dumps([module, asdict(work), asdict(variant), str(folder)])
-        self._environment = {
-            **os.environ,
-            **(KEEP_MEMORY if name in PEERS else {}),
-            **({"JAX_COMPILATION_CACHE_DIR": cache} if cache else {}),
-            # Everyone shares one GPU.
-            "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
-            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-        }
+        self._environment = environment(cache) | (KEEP_MEMORY if name in PEERS else {})
 
     def start(self) -> None:
         """Returns at once, while the process works out its first result."""
@@ -209,12 +202,11 @@ def processor() -> str:
 def has_gpu() -> bool:
     """Asked in another process, so that this one holds none of the GPU's memory."""
     question = [sys.executable, "-c", "import jax; print(jax.default_backend())"]
-    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    return subprocess.check_output(question, text=True, env=environment).split()[-1] == "gpu"
+    return subprocess.check_output(question, text=True, env=environment()).split()[-1] == "gpu"
 
 
 def main(line: list[str] | None = None) -> None:
-    known = [*WORKS, COMMANDS, START_UP]
+    known = [*WORKS, COMMANDS, *START_UPS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.side_by_side", description=__doc__)
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"{', '.join(known)}, or patterns (default: all)")
     add_sizes(parser)
@@ -238,13 +230,15 @@ def main(line: list[str] | None = None) -> None:
         try:
             if name == COMMANDS:
                 record["seconds"] = quick_commands(arguments.rounds or 5)
-            elif name == START_UP:
-                record["seconds"] = working_commands(arguments.rounds or 3)
+            elif name in START_UPS:
+                command, work = START_UPS[name][0], sized(WORKS[START_UPS[name][1]], arguments, on_gpu)
+                seconds = cold_and_warm(command, work, arguments.rounds or 3)
+                record |= {"command": command, "on_gpu": on_gpu, "cold": seconds[0], "warm": seconds[1:]}
             else:
                 work = sized(WORKS[name], arguments, on_gpu)
                 peers = ["bare"] if work.kind in BARE_KINDS else arguments.peers or promising_peers(work, on_gpu)
                 record |= asdict(work) | measure(work, peers, arguments.rounds, arguments.together)
-        except Failure as failure:
+        except (Failure, subprocess.CalledProcessError) as failure:
             failures.append(f"{name} was not measured: {failure}.")
             continue
         failures += [f"{name} lacks a peer: {failure}." for failure in record.get("failures", ())]

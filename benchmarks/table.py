@@ -14,7 +14,7 @@ from benchmarks.contender import ROOT
 from benchmarks.works import WORKS, Work
 
 RESULTS = ROOT / "runs" / "benchmark" / "results.jsonl"
-COMMANDS, START_UP = "commands", "start-up"
+COMMANDS = "commands"
 HEADERS = ("Work", "Size", "Target", "Ratio", "isoflop, per second", "Fastest peer", "Peak GB", "First, s", "Ceiling")
 
 Record = dict[str, Any]
@@ -71,13 +71,10 @@ def notes(records: list[Record], commands: Record | None, ceiling: float) -> lis
     return lines
 
 
-def start_up_notes(record: Record) -> list[str]:
-    def note(name: str, cold: float, *warm: float) -> str:
-        command, work = name.split()
-        ends = "starts its first step after" if command == "pretrain" else "takes"
-        return f"{work}: `isoflop {command}` {ends} {spread(list(warm), '.1f')} s, or {cold:.0f} s if it must compile."
-
-    return [note(name, *seconds) for name, seconds in record["seconds"].items()]
+def start_up_note(record: Record) -> str:
+    warm, is_pretraining = f"{spread(record['warm'], '.1f')} s", record["command"] == "pretrain"
+    took = f"starts its first step after {warm}, against a target of 10 s" if is_pretraining else f"takes {warm}"
+    return f"{record['work']} {took}. With an empty compile cache, {record['cold']:.0f} s."
 
 
 def show(results: Path, markdown: bool = False) -> None:
@@ -92,7 +89,8 @@ def show(results: Path, markdown: bool = False) -> None:
         [cells(record, max(ceilings)) for record in records],
         notes(records, latest.get(COMMANDS), max([0, *ceilings])),
     )
-    lines += start_up_notes(latest[START_UP]) if START_UP in latest else []
+    commands = [record for record in latest.values() if "command" in record]
+    lines += [start_up_note(record) for record in commands if not stepped or record["on_gpu"] == (device != "cpu")]
     if markdown:
         print(*(f"| {' | '.join(row)} |" for row in (HEADERS, ["---"] * len(HEADERS), *rows)), "", sep="\n")
         return print(*(f"- {line}" for line in lines), sep="\n")

@@ -31,8 +31,9 @@ class Visibility:
         visible = self.keys[:, None, :]
         if is_packed(self.keys):
             # XLA would repeat a gather for every key, so queries that are in order use none.
-            in_order = isinstance(positions, np.ndarray)
-            own = self.keys if in_order else jnp.take_along_axis(self.keys, positions, axis=1, mode="clip")
+            own = self.keys
+            if not _in_order(positions, own.shape[1]):
+                own = jnp.take_along_axis(own, positions, axis=1, mode="clip")
             visible = visible == own[..., None]
         distance = positions[:, :, None] - jnp.arange(self.keys.shape[1])
         if self.causal:
@@ -121,7 +122,7 @@ def attend(
 ) -> jax.Array:
     """Softmax attention, shaped like the queries."""
     batch, length, heads, width = queries.shape
-    in_order = isinstance(positions, np.ndarray) and length == keys.shape[1]  # a query for each key
+    in_order = _in_order(positions, keys.shape[1])
     plain = bias is None and drop is None and visibility.reach is None and in_order and not is_packed(visibility.keys)
     if kernels.backend == "gpu" and kernels.dtype == "bfloat16" and plain and _fits_cudnn(length, width):
         return jax.nn.dot_product_attention(
@@ -165,6 +166,11 @@ def attend(
         weights = drop(weights)
     attended = _product(weights.astype(dtype).reshape(*grouped, keys.shape[2]), values, kernels, keys.shape[2] > width)
     return (attended.reshape(batch, heads, length, width) * (1 / totals)).swapaxes(1, 2)
+
+
+def _in_order(positions: jax.Array, keys: int) -> bool:
+    """Whether there is known to be a query for each key."""
+    return isinstance(positions, np.ndarray) and positions.shape[1] == keys
 
 
 def _fits_cudnn(length: int, head_width: int) -> bool:

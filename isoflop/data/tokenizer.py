@@ -16,7 +16,7 @@ from isoflop.data.special_tokens import SpecialTokens
 from isoflop.data.tokenizer_chat import render_chat
 from isoflop.data.tokenizer_families import sentinel, set_template
 from isoflop.data.tokenizer_files import PATTERNS, ROLES, from_description, read_tokenizer
-from isoflop.data.words import word_pattern
+from isoflop.data.words import WHOLE, word_pattern
 from isoflop.errors import UserError
 from isoflop.files import as_path, digest, is_remote
 
@@ -50,7 +50,10 @@ class Tokenizer:
         self._settings = dict(settings)
         self._added = {token.content: index for index, token in backend.get_added_tokens_decoder().items()}
         self._roles: dict[str, int] = {role: self._added[settings[role]] for role in ROLES if role in settings}
-        self._known: dict[str, tuple[int, ...]] = {}  # the ids of recent words
+        self.forget_words()
+
+    def forget_words(self) -> None:
+        self._known: dict[str, tuple[int, ...]] = {}  # the ids of the words that `encode_inputs` has met
         self._remembered = 0  # their characters
 
     @cached_property
@@ -123,9 +126,12 @@ class Tokenizer:
 
     def _encode_by_word(self, texts: Sequence[str]) -> Iterator[list[int]]:
         """Ids without framing, special tokens included."""
+        if self._word is WHOLE:
+            yield from (each.ids for each in self._backend.encode_batch_fast(list(texts), add_special_tokens=False))
+            return
         for start in range(0, len(texts), TEXTS_AT_ONCE):
             if self._remembered > REMEMBERED_CHARACTERS:
-                self._known, self._remembered = {}, 0
+                self.forget_words()
             known, rows = self._known, list(map(self._word.findall, texts[start : start + TEXTS_AT_ONCE]))
             new = list(set().union(*rows).difference(known))
             # As one sequence, since an Encoding costs as much to make as a word does to tokenise.
@@ -139,7 +145,8 @@ class Tokenizer:
 
     @cached_property
     def _word(self) -> re.Pattern:
-        return word_pattern(json.loads(self._backend.to_str()), finds_special=True)
+        description = json.loads(self._backend.to_str())
+        return WHOLE if description["model"].get("dropout") else word_pattern(description, finds_special=True)
 
     def prompt_ids(self, text: str, chat: bool | None = None) -> list[int]:
         """The ids that a model generates from: `text` framed, or as a user's turn in the chat template.

@@ -103,7 +103,9 @@ def _measure_labels(task: Task, metric: str, targets: Sequence, predicted: Seque
         if metric == "f1" and all(map(ENTITY_TAG.fullmatch, task.labels)):
             return _entity_f1(task.labels, targets, predicted)
         targets, predicted = list(chain.from_iterable(targets)), list(chain.from_iterable(predicted))
-    true, found = np.asarray(targets), np.asarray(predicted)
+    true, found = np.asarray(targets), np.reshape(predicted, len(targets))
+    if task.kind != "similarity" and (found.dtype.kind not in "biuf" or np.any(found != found // 1)):
+        raise ValueError(f"The predictions for {task.name} must be the numbers of its labels.")
     if metric == "accuracy":
         return np.mean(true == found)
     if metric == "macro_f1":

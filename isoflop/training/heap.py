@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 TRIM_THRESHOLD, MMAP_MAX, ARENA_MAX, FAST_BINS = -1, -4, -8, 1  # mallopt's options
+ADVISE_HUGE_PAGES = 14  # Linux's MADV_HUGEPAGE, which some builds of Python lack
 GUARD_BYTES = 2**28  # more than any gap in the heap at start-up
 ALIGNING_BYTES = 112  # what glibc adds to a request, to find a multiple of 64 in it
 
@@ -18,7 +19,8 @@ ALIGNING_BYTES = 112  # what glibc adds to a request, to find a multiple of 64 i
 def keep_memory() -> ctypes.CDLL | None:
     """Freed memory stays with the process, in huge pages. Returns the C library if that could be arranged."""
     # Only the main arena keeps large blocks, and threads queue for it. An accelerator's host would only lose by that.
-    if platform.libc_ver()[0] != "glibc" or find_spec("jax_plugins") or find_spec("libtpu"):
+    on_cpu = os.environ.get("JAX_PLATFORMS") == "cpu" or not (find_spec("jax_plugins") or find_spec("libtpu"))
+    if platform.libc_ver()[0] != "glibc" or not on_cpu:
         return None
     libc = ctypes.CDLL(None)
     libc.malloc.restype = libc.valloc.restype = ctypes.c_void_p
@@ -35,7 +37,7 @@ def keep_memory() -> ctypes.CDLL | None:
         # The heap grows into this range from now on. Until then it is only addresses, which cost nothing.
         size = os.sysconf("SC_PHYS_PAGES") * 3 // 4 * mmap.PAGESIZE
         if start := libc.valloc(size):
-            libc.madvise(start, size, mmap.MADV_HUGEPAGE)
+            libc.madvise(start, size, ADVISE_HUGE_PAGES)
             libc.realloc(libc.malloc(GUARD_BYTES), 1)  # a byte above it, or trimming would give the range up
             libc.free(start)
     return libc

@@ -33,6 +33,8 @@ def test_the_table_has_each_rows_latest_result_against_its_fastest_peer(tmp_path
     peers = [result("eager", [1, 2000, 9000], ceiling=2e11), result("compiled", [2500, 2560, 2600])]
     row = {"work": "electra-small-mlm", **asdict(WORKS["electra-small-mlm"]), "processor": "a CPU", "failures": []}
     records = [row | {"results": [ours | {"ratio": 9}, *peers]}, row | {"results": [ours, *peers]}]
+    start_up = {"work": "pretrain:modern-tiny", "command": "pretrain", "on_gpu": False, "cold": 12, "warm": [3, 5, 4]}
+    records += [start_up, start_up | {"work": "pretrain:llama-135m", "on_gpu": True}]
     (tmp_path / "results.jsonl").write_text("\n".join(map(json.dumps, records)))
     lines = command("table", tmp_path / "results.jsonl", "--markdown").splitlines()
     assert lines[2:4] == [
@@ -40,6 +42,7 @@ def test_the_table_has_each_rows_latest_result_against_its_fastest_peer(tmp_path
         "| 4.1, 2.6 |  | 50% (45%) |",
         "",
     ]
+    assert lines[-1].startswith("- pretrain:modern-tiny starts its first step after 4.0 (3.0–5.0) s")
 
 
 def test_peak_memory_is_not_inherited():

@@ -68,6 +68,8 @@ def assert_exact(tokenizer, documents, folder, by_word=True):
 def test_trained_tokenizers_give_the_same_ids_word_by_word(kind, write_corpus, tmp_path, monkeypatch):
     monkeypatch.setattr(encoding, "BATCH_CHARACTERS", 5_000)
     monkeypatch.setattr(encoding, "CACHE_BYTES", 200_000)
+    monkeypatch.setattr("isoflop.data.tokenizer.TEXTS_AT_ONCE", 50)
+    monkeypatch.setattr("isoflop.data.tokenizer.REMEMBERED_CHARACTERS", 5_000)
     corpus = write_corpus(odd_documents(100))
     tokenizer = train_tokenizer([corpus], kind, 400, tmp_path / "trained", lowercase=kind != "bpe")
     assert_exact(tokenizer, odd_documents(600), tmp_path / "saved")

@@ -10,7 +10,7 @@ from scipy import special, stats
 
 from isoflop.decoding.comparison import distinct_share
 from isoflop.decoding.search import Search, run
-from isoflop.decoding.strategies import Beam, Greedy, Sampling
+from isoflop.decoding.strategies import Beam, Greedy, Sampling, _highest
 from isoflop.models.noise import Noise
 
 
@@ -34,6 +34,17 @@ def test_the_loop_stops_when_every_row_has_met_one_of_the_ends():
     search = on_a_chain(Greedy(), counting_down, [3, 8, 5], limit=50, ends=(0, 5))
     assert search.found.lengths[:, 0].tolist() == [3, 3, 5]
     assert search.count == 5
+
+
+@pytest.mark.parametrize(("words", "count"), [(128, 1), (1000, 1), (1025, 8), (32128, 8)])
+def test_the_highest_by_blocks_are_those_of_a_stable_sort(words, count):
+    logits = np.random.default_rng(words).standard_normal((3, 4, words), np.float32)
+    logits[1] = logits[1].round()  # many ties
+    logits[2, :, 3:-1] = -np.inf  # fewer words than are asked for, one of them in the last block
+    values, found = jax.jit(_highest, static_argnums=1)(logits, count)
+    wanted = np.argsort(-logits, kind="stable")[..., :count]
+    np.testing.assert_array_equal(found, wanted)
+    np.testing.assert_array_equal(values, np.take_along_axis(logits, wanted, -1))
 
 
 @pytest.mark.parametrize("penalty", [0.0, 2.0])

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 
+from isoflop.decoding.weights import place
 from isoflop.errors import UserError
 from isoflop.hub.writing import export
 from isoflop.objectives.distillation import Distillation
@@ -33,6 +34,15 @@ def test_a_folder_is_read_again_only_if_it_changes(bert, tmp_path):
     shutil.rmtree(folder)
     export(replace(bert, config=replace(bert.config, dropout=0.25)), folder)
     assert load(folder).config.dropout == 0.25
+
+
+def test_decoding_on_a_cpu_reads_imported_weights_in_place(small_model, tmp_path):
+    model = load(export(small_model("llama-135m", ["vocabulary_head"]), tmp_path / "out"))
+    stacked, placed = (
+        tree["backbone"]["decoder"]["blocks"]["feed_forward"]["up"]["kernel"]
+        for tree in (model.parameters, place(model, "float32"))
+    )
+    assert [layer.unsafe_buffer_pointer() for layer in placed] == [layer.ctypes.data for layer in stacked]
 
 
 def test_one_caller_cannot_change_another_s_model(bert, tmp_path):

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from sklearn.metrics import accuracy_score, f1_score
 
 from isoflop.tasks.scores import entities, score
 from isoflop.tasks.task import Split, Task
@@ -29,6 +30,24 @@ def test_binary_metrics_equal_their_closed_forms():
             "matthews": (hits * rejections - misses * alarms) / math.sqrt(margins),
         }
         assert scores("classification", "ny", tuple(expected), targets, predicted) == pytest.approx(expected)
+
+
+def test_label_metrics_equal_scikit_learns():
+    generator = np.random.default_rng(0)
+    for count in (1, 2, 7, 200):
+        targets, predicted = generator.integers(0, 4, count).tolist(), generator.integers(-1, 5, count)
+        expected = {
+            "accuracy": accuracy_score(targets, predicted),
+            "macro_f1": f1_score(targets, predicted, labels=sorted({*targets}), average="macro", zero_division=0),
+        }
+        for given in (predicted, predicted[:, None], predicted.tolist()):
+            assert scores("classification", "abcde", tuple(expected), targets, given) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("predicted", [["n", "y"], [0.2, 0.9]])
+def test_names_or_probabilities_in_place_of_labels_are_refused(predicted):
+    with pytest.raises(ValueError, match="numbers of its labels"):
+        scores("classification", "ny", ("accuracy",), [0, 1], predicted)
 
 
 def test_correlations():

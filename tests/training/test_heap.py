@@ -35,7 +35,8 @@ print(max(step(size + 2**20 * turn)[1] for turn in range(5)), step(size + 2**22)
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's malloc is tuned")
-def test_memory_that_a_step_cannot_use_again_is_given_back_and_other_memory_is_kept():
+def test_memory_that_a_step_cannot_use_again_is_given_back_and_other_memory_is_kept(monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     peak, kept = map(float, subprocess.check_output([sys.executable, "-c", STEPS], text=True).split())
     assert peak < 1.5  # and not 5
     assert kept > 0.9
