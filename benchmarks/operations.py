@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from operator import itemgetter
 from pathlib import Path
 
 from google.protobuf.empty_pb2 import Empty
@@ -14,6 +15,7 @@ from jaxlib.xla_client import hlo
 
 INSTRUCTION = re.compile(r"^ +(?:ROOT )?%(\S+) = \(?(\w+\[[\d,]*\]).*? ([\w-]+)\((.*)", re.MULTILINE)
 CONTROL = {"while", "call", "conditional"}  # their time is that of the operations inside
+VIEWS = {"bitcast", "tuple", "get-tuple-element"}  # take no time
 EXCHANGES = {"all-reduce", "all-gather", "reduce-scatter", "all-reduce-start", "all-reduce-done"}
 MOVES = {"parameter", "constant", "bitcast", "reshape", "broadcast", "tuple", "get-tuple-element", "convert", "copy"}
 MOVES |= {"transpose", "slice", "concatenate", "pad", "dynamic-slice", "dynamic-update-slice", "reverse"}
@@ -24,6 +26,7 @@ class Operation:
     kind: str
     label: str
     flops: int = field(default=0, compare=False)  # of its matrix products
+    inputs: frozenset[str] = field(default=frozenset(), compare=False)  # the instructions whose results it reads
 
 
 def timed_operations(profile: Path) -> tuple[Counter[Operation], Counter[Operation], Counter[Operation]]:
@@ -40,13 +43,21 @@ def timed_operations(profile: Path) -> tuple[Counter[Operation], Counter[Operati
                 program = programs.get(f"{facts.get('hlo_module')}({facts.get('program_id')})", {})
                 operation = program.get(facts["hlo_op"], Operation("unknown", facts["hlo_op"]))
                 if operation.kind != "control":
-                    spans.append((operation, event.start_ns, event.end_ns, facts.get("_p", "none")))
+                    spans.append((event.start_ns, event.end_ns, operation, facts))
+    # An operation's end is often noted only after those that it set off. It had ended when the first of them began.
+    latest, timed = {}, []
+    for start, end, operation, facts in sorted(spans, key=itemgetter(0)):
+        run = (facts.get("program_id"), facts.get("device_ordinal"))
+        for earlier in filter(None, (latest.get((run, name)) for name in operation.inputs)):
+            earlier[2] = min(earlier[2], start)
+        timed.append([operation, start, max(end, ends.get(facts.get("_p", "none"), 0))])
+        latest[run, facts["hlo_op"]] = timed[-1]
     seconds, calls, flops, changes = Counter(), Counter(), Counter(), defaultdict(Counter)
-    for operation, start, end, key in spans:
+    for operation, start, end in timed:
         calls[operation] += 1
         flops[operation] += operation.flops
         changes[start][operation] += 1
-        changes[max(end, ends.get(key, 0))][operation] -= 1
+        changes[end][operation] -= 1
     running, before = Counter(), 0.0
     for moment in sorted(changes):
         for operation, count in running.items():
@@ -71,7 +82,7 @@ def _programs(profile: bytes) -> Iterator[tuple[str, str]]:
 def _operations(text: str) -> Iterator[tuple[str, Operation]]:
     bodies = dict(re.findall(r"^%(\S+) \(.*\{\n((?: .*\n)*)", text, re.MULTILINE))
     shapes = {name: _sizes(shape) for name, shape, _, _ in INSTRUCTION.findall(text)}
-    stacks = _stacks(text)
+    stacks, sources = _stacks(text), dict[str, frozenset[str]]()
 
     def expanded(instruction: tuple[str, ...]) -> list[tuple[str, ...]]:
         body = bodies.get(_found(r"calls=%([^\s,]+)", instruction[3]), "")
@@ -89,10 +100,11 @@ def _operations(text: str) -> Iterator[tuple[str, Operation]]:
         scope, stack = _found(r'op_name="([^";]*)', origins), stacks.get(_found(r"frame_id=(\d+)", origins), "")
         kind = _kind({part[2] for part in parts}, scope, stack, flops)
         place = "/".join(re.sub(r"\w*jit\(.*?\)/|Block/", "", scope).split("/")[-3:])
-        yield (
-            name,
-            Operation(kind, f"{re.sub(r'[.0-9]+$', '', name)} {shape} {'<' * ('transpose(' in scope)}{place}", flops),
-        )
+        operands = re.findall(r"%([^\s,)]+)", rest.partition("), ")[0])
+        inputs = frozenset().union(*(sources.get(operand, ()) for operand in operands))
+        sources[name] = inputs if opcode in VIEWS else frozenset([name])
+        label = f"{re.sub(r'[.0-9]+$', '', name)} {shape} {'<' * ('transpose(' in scope)}{place}"
+        yield name, Operation(kind, label, flops, inputs)
 
 
 def _kind(opcodes: set[str], scope: str, stack: str, flops: int) -> str:
