@@ -70,7 +70,8 @@ def python_breakdown(work: Work, top: int) -> dict:
         place = code if isinstance(code, str) else f"{Path(code.co_filename).name} {code.co_qualname}"
         spent[place] += entry.inlinetime
         library = "tokenizers" if "tokenizers" in place else "NumPy" if "numpy" in str(code) else "Python's own"
-        modules[place.split()[0] if "isoflop" in str(code) else library] += entry.inlinetime
+        is_ours = "isoflop" in str(code) and "site-packages" not in str(code)  # a checkout holds its .venv
+        modules[place.split()[0] if is_ours else library] += entry.inlinetime
 
     def rows(counted: list[tuple[str, float]]) -> list[dict]:
         return [

@@ -47,6 +47,7 @@ def cold_and_warm(command: str, work: Work, rounds: int) -> list[float]:
     with written(material) as folder, tempfile.TemporaryDirectory() as cache:
         model, sizes = folder / "model", ["--batch", work.batch, "--length", work.length, "--steps", 1000]
         pretraining = ["--model", work.model, "--objective", work.objective, "--corpus", folder / "store", *sizes]
+        pretraining += [f"model.layers={work.layers}"] * bool(work.layers)
 
         def arguments(out: Path) -> list:
             return {
@@ -61,12 +62,12 @@ def cold_and_warm(command: str, work: Work, rounds: int) -> list[float]:
 
 
 def until_first_step(arguments: list[str]) -> int:
+    import jax
+
     from isoflop.cli.main import main
     from isoflop.training.programs import Programs
 
     def leave(programs: Programs, *inputs: object) -> None:
-        import jax
-
         programs.scratch_bytes(*jax.block_until_ready(inputs))  # compiles, on any device
         os._exit(0)
 
