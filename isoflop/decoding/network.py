@@ -46,7 +46,7 @@ def read_prompts(
     else:
         slots = length + beams * room
         entries, memory = _empty_cache(config, batch, slots), None
-        chunk = LONG_CHUNK if length > LONG_PROMPT else max(SHORT_CHUNK_TOKENS // (1 << batch.bit_length() - 1), 8)
+        chunk = LONG_CHUNK if length > LONG_PROMPT else max(SHORT_CHUNK_TOKENS // batch, 8)
         for start in range(0, lengths.max(), chunk):
             entries = _read_chunk(config, slots, weights, entries, tokens[:, start : start + chunk], start)
     positions = np.tile(np.arange(slots, dtype=np.int32), (batch, 1))

@@ -115,7 +115,7 @@ class Beam:
 
 
 def _highest(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """`top_k` over the last axis, several times quicker: it looks only into the blocks that have the highest maxima."""
+    """`top_k` over the last axis, but quicker: it looks only into the blocks that have the highest maxima."""
     *rows, size = logits.shape
     if size < count * BLOCK:
         return jax.lax.top_k(logits, min(count, size))  # type: ignore[return-value]

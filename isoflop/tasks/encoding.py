@@ -23,7 +23,7 @@ class Reading:
     beams: int = 0  # of a written answer; 1 is greedy
 
 
-@dataclass(slots=True)  # a frozen one takes three times as long to make
+@dataclass(slots=True)  # a frozen one is slower to make, and there is one for each row
 class Example:
     row: int  # in the split. A row that is read in windows becomes several examples
     ids: list[int]

@@ -44,7 +44,7 @@ def outputs(model: Model, objective: Supervised, examples: Sequence[Example], ex
     mesh = jax.sharding.Mesh(np.array(devices[:count]), ("data",))
 
     kernels = choose_kernels(model.config, devices[0], execution)
-    if execution.unroll is None and is_brief and model.config.layers > 2:
+    if execution.unroll is None and is_brief and model.config.layers > 2:  # fewer are quick to compile unrolled
         kernels = replace(kernels, unroll=False)
     compilation = compilation_flops(model.config, training=False, unrolled=kernels.unroll)
     tokens = CPU_TOKENS if on_cpu else ACCELERATOR_TOKENS
@@ -114,7 +114,7 @@ def _unstacked(parameters: Parameters) -> Parameters:
 
 
 def _turned_back(parameters: Parameters) -> Parameters:
-    """XLA's products read a transposed right operand in place."""
+    """Undoes the transposes of `_unstacked`. XLA's products read a transposed right operand in place."""
 
     def turn(leaf: Any) -> Any:
         return tuple(matrix.T for matrix in leaf) if isinstance(leaf, tuple) else leaf

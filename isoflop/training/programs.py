@@ -124,7 +124,7 @@ class Programs:
         return jax.lax.with_sharding_constraint(tree, jax.tree.map_with_path(self.sharding, tree))
 
     def _feed(self, batch: Batch) -> Batch:
-        alone = self._by_row.is_fully_addressable  # and then `jit` places the rows itself, in a tenth of the time
+        alone = self._by_row.is_fully_addressable  # and then `jit` places the rows itself, which is quicker
         return batch if alone else jax.make_array_from_process_local_data(self._by_row, batch)
 
     def _abstract(self, batch: Batch) -> Batch:
